@@ -1,0 +1,154 @@
+"""PyTorch's calls, in eager mode."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..timing import Call, fastest
+from . import formulas
+from .formulas import EPS
+
+
+def _tensor(value: Any) -> Any:
+    """Copy an array, with its strides, into PyTorch's aligned memory. Anything else passes through."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == ml_dtypes.bfloat16:
+        return _tensor(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value).clone()
+
+
+def _on_tensors(function: Callable[..., Any]) -> Callable[..., Call]:
+    def prepare(*args: Any, **options: Any) -> Call:
+        return partial(function, *map(_tensor, args), **{key: _tensor(value) for key, value in options.items()})
+
+    return prepare
+
+
+def _native_or_widened(function: Callable[..., Any]) -> Callable[..., Call]:
+    """Let 16-bit data take the faster road: on most CPUs, casting to float32 beats PyTorch's own 16-bit kernels."""
+
+    def widened(*tensors: Tensor, **options: Any) -> Any:
+        result = function(*(tensor.float() for tensor in tensors), **options)
+        dtype = tensors[0].dtype
+        return result.to(dtype) if isinstance(result, Tensor) else [part.to(dtype) for part in result]
+
+    def prepare(*arrays: np.ndarray, **options: Any) -> Call:
+        native = _on_tensors(function)(*arrays, **options)
+        return native if arrays[0].itemsize > 2 else fastest(native, _on_tensors(widened)(*arrays, **options))
+
+    return prepare
+
+
+def _autograd(forward: Callable[..., Tensor], dy: np.ndarray, *arrays: np.ndarray, **options: Any) -> Call:
+    inputs = [_tensor(array).requires_grad_() for array in arrays]
+    return partial(torch.autograd.grad, forward(*inputs, **options), inputs, _tensor(dy), retain_graph=True)
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, axis: int = -1) -> Tensor:
+    if axis == -1:
+        return torch.layer_norm(x, weight.shape, weight, bias, EPS)
+    return _layer_norm(x.movedim(axis, -1), weight, bias).movedim(-1, axis).contiguous()
+
+
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.rms_norm(x, weight.shape, weight, EPS)
+
+
+def _deep_norm(x: Tensor, gx: Tensor, weight: Tensor, bias: Tensor, alpha: float, eps: float) -> Tensor:
+    return torch.layer_norm(gx.add(x, alpha=alpha), weight.shape, weight, bias, eps)
+
+
+def _add_norm(norm: Callable[..., Tensor], x: Tensor, residual: Tensor, *affine: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return norm(total, *affine), total
+
+
+def _convolution_backward(
+    transposed: bool, dy: Tensor, x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0
+) -> Any:
+    return torch.ops.aten.convolution_backward.default(
+        dy, x, weight, dy.shape[1:2], [stride] * 3, [padding] * 3, [1] * 3, transposed, [0] * 3, 1, [True] * 3
+    )
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def layer_norm_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> Call:
+    """Call the kernel itself, which spares PyTorch the cost of autograd."""
+    g, t, w = map(_tensor, (dy, x, weight))
+    bias = torch.zeros_like(w)
+    _, *stats = torch.native_layer_norm(t, w.shape, w, bias, EPS)
+    return partial(torch.ops.aten.native_layer_norm_backward.default, g, t, w.shape, *stats, w, bias, [True] * 3)
+
+
+def rms_norm_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray, needs: tuple[bool, ...]) -> Call:
+    return _autograd(_rms_norm, dy, x, weight)
+
+
+def deep_norm_backward(dy: np.ndarray, x: np.ndarray, gx: np.ndarray, weight: np.ndarray, **options: float) -> Call:
+    return _autograd(_deep_norm, dy, x, gx, weight, np.zeros_like(weight), **options)
+
+
+def linear(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: str | None = None, residual: Any = None
+) -> Call:
+    product, addend = _on_tensors(functional.linear)(x, weight.astype(x.dtype), bias), _tensor(residual)
+    return product if activation is None else lambda: functional.silu(product(), inplace=True).add_(addend)
+
+
+layer_norm = _on_tensors(_layer_norm)
+rms_norm = _on_tensors(_rms_norm)
+deep_norm = _on_tensors(_deep_norm)
+add_layer_norm = _on_tensors(partial(_add_norm, _layer_norm))
+add_rms_norm = _on_tensors(partial(_add_norm, _rms_norm))
+group_norm = _on_tensors(functional.group_norm)
+dropout = _on_tensors(lambda x, p, rng: torch.native_dropout(x, p, True))
+dropout_backward = _on_tensors(torch.ops.aten.native_dropout_backward.default)
+sum = _on_tensors(torch.sum)
+mean = _on_tensors(torch.mean)
+sum_backward = _on_tensors(lambda dy, shape, axis: dy.expand(shape).contiguous())
+mean_backward = _on_tensors(lambda dy, shape, axis: (dy / shape[axis]).expand(shape).contiguous())
+broadcast_to_backward = _on_tensors(Tensor.sum_to_size)
+matmul = _native_or_widened(torch.matmul)
+matmul_backward = _native_or_widened(partial(formulas.matmul_backward, torch))
+conv_transpose3d = _native_or_widened(functional.conv_transpose3d)
+conv_transpose3d_backward = _native_or_widened(partial(_convolution_backward, True))
+conv3d = _native_or_widened(functional.conv3d)
+conv3d_backward = _native_or_widened(partial(_convolution_backward, False))
+softmax = _on_tensors(partial(torch.softmax, dim=-1))
+gelu = _on_tensors(functional.gelu)
+silu = _on_tensors(functional.silu)
+swiglu = _on_tensors(lambda gate, up: functional.silu(gate).mul_(up))
+rope = _on_tensors(partial(formulas.rope, torch))
+attention = _on_tensors(_attention)
+
+
+def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:
+    """Run the stage of `examples/unet3d.py` in the faster memory format, into which the inputs come for free."""
+
+    def in_format(memory_format: torch.memory_format) -> Call:
+        def convert(*arrays: np.ndarray) -> list[Tensor]:
+            return [t.contiguous(memory_format=memory_format) if t.ndim == 5 else t for t in map(_tensor, arrays)]
+
+        coarse, fine, *up = convert(x, skip, stage.up_weight, stage.up_bias)
+        blocks = [convert(*block) for block in stage.blocks]
+
+        def call() -> Tensor:
+            y = torch.cat([functional.conv_transpose3d(coarse, *up, stride=2), fine], dim=1)
+            for weight, bias, *affine in blocks:
+                y = functional.group_norm(functional.conv3d(y, weight, bias, padding=1), len(bias), *affine)
+                functional.silu(y, inplace=True)
+            return y
+
+        return call
+
+    return fastest(in_format(torch.contiguous_format), in_format(torch.channels_last_3d))

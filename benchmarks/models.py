@@ -1,0 +1,137 @@
+"""Time the example models beside their peers, check that they agree, and print the table.
+
+A model whose weights or peers are not to be had is skipped. A run that skips nothing also writes the table into
+docs/performance.md.
+"""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import contest, report
+from .contenders import numpy_models
+from .contest import OURS
+from .timing import Call, interleave, keep_freed_memory
+
+LIBRARIES = (OURS, "numpy", "torch", "onnxruntime")
+MINILM_GRAPH = "Xenova/all-MiniLM-L6-v2"
+DECODED_TOKENS = 32
+
+
+class Model(NamedTuple):
+    """How to build each library's call, and by how much each peer's result may differ from ours."""
+
+    title: str
+    build: Callable[[str], Call]
+    tolerances: dict[str, float]
+
+
+def _example(name: str) -> ModuleType:
+    """Load an example by its path, since asv does not put the checkout on `sys.path`."""
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[1] / "examples" / f"{name}.py")
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _download(repository: str, file: str) -> str:
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download(repository, file)
+    except (ImportError, OSError) as error:
+        raise NotImplementedError(f"cannot get {file} of {repository}: {error}") from error
+
+
+def _published(repository: str) -> tuple[dict[str, np.ndarray], Any]:
+    """Return a model's weights and tokenizer."""
+    try:
+        from safetensors.numpy import load_file
+        from tokenizers import Tokenizer
+    except ImportError as error:
+        raise NotImplementedError(f"{error.name} is not installed") from error
+    tokenizer = Tokenizer.from_file(_download(repository, "tokenizer.json")).compile()
+    return load_file(_download(repository, "model.safetensors")), tokenizer
+
+
+def _minilm(batch: int, length: int, library: str) -> Call:
+    example = _example("minilm")
+    weights, tokenizer = _published(example.MODEL)
+    first, *text, last = tokenizer.encode(" ".join(example.SENTENCES), padding=None).ids
+    ids = np.pad(np.resize(text, (batch, length - 2)), ((0, 0), (1, 1)), constant_values=(first, last))
+    if library == "onnxruntime":
+        session = contest.contender(library).session(_download(MINILM_GRAPH, "onnx/model.onnx"))
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return partial(session.run, ["last_hidden_state"], feed)
+    return partial((example if library == OURS else numpy_models).MiniLM(weights), ids, np.ones(ids.shape, bool))
+
+
+def _smollm(library: str) -> Call:
+    example = _example("smollm")
+    weights, tokenizer = _published(example.MODEL)
+    *head, last = tokenizer.encode(example.CHAT.format(example.QUESTION)).ids
+    model = (example if library == OURS else numpy_models).SmolLM(weights, len(head) + DECODED_TOKENS)
+    model(head, 0)  # only decoding is timed
+    return lambda: np.array(list(example.generate(model, [last], DECODED_TOKENS, start=len(head))))
+
+
+def _unet(library: str) -> Call:
+    example = _example("unet3d")
+    if library == OURS:
+        return partial(example.decode, *example.seeded())
+    return contest.contender(library).unet_stage(*example.seeded())
+
+
+_MINILM_TOLERANCES = {"onnxruntime": 1e-3, "numpy": 1e-4}
+MODELS = {
+    "minilm-1x13": Model("MiniLM, 1 x 13 tokens", partial(_minilm, 1, 13), _MINILM_TOLERANCES),
+    "minilm-16x64": Model("MiniLM, 16 x 64 tokens", partial(_minilm, 16, 64), _MINILM_TOLERANCES),
+    "smollm": Model(f"SmolLM2-135M, decoding {DECODED_TOKENS} tokens", _smollm, {"numpy": 0}),
+    "unet3d": Model("3-D U-Net stage", _unet, {"torch": 1e-3, "onnxruntime": 1e-3}),
+}
+
+
+def measure(model: Model, rounds: int) -> tuple[dict[str, float], float]:
+    """Return each library's time and the largest difference from a peer, or raise `NotImplementedError` to skip."""
+    keep_freed_memory()
+    calls = {library: model.build(library) for library in (*model.tolerances, OURS)}
+    ours, differences = calls[OURS](), []
+    for peer, tolerance in model.tolerances.items():
+        (theirs,) = map(contest.as_float64, contest.parts(calls[peer]()))
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=f"{model.title} against {peer}")
+        differences.append(np.abs(ours - theirs).max())
+    return interleave(calls, rounds), max(differences)
+
+
+def main() -> None:
+    """Run the command."""
+    parser = report.command_line(__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=4, help="turns of each library, of which its best counts")
+    args = parser.parse_args()
+
+    rows = []
+    for model in (MODELS[name] for name in report.selection(parser, args.models, MODELS)):
+        try:
+            times, difference = measure(model, args.rounds)
+        except NotImplementedError as reason:
+            report.progress(f"skipped {model.title}: {reason}")
+            continue
+        report.progress(f"{contest.lead(times):6.2f}x  {model.title}")
+        rows.append([model.title, *report.time_cells(times, LIBRARIES), f"{difference:.1e}" if difference else "none"])
+    header = ["Model", *(report.LIBRARIES[library] for library in LIBRARIES), "Lead", "Largest difference"]
+    text = f"{report.provenance('benchmarks.models')}\n\n{report.table(header, rows)}"
+    print(text)
+    if len(rows) == len(MODELS):
+        report.publish(args.docs / "performance.md", "models", text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""Describe a call of an operation by its shapes, so that listing it allocates nothing."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+
+DTYPES: dict[str, Any] = {"f32": np.float32, "f64": np.float64, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+# Large arrays repeat a block of this prime length, which is quick and leaves no temporary in the peak memory.
+_BLOCK = 262_139
+
+# The array arguments of each operation: "x" has the workload's shape, and "w" a value for each feature.
+_ARGUMENTS = {
+    "layer_norm": "xww",
+    "layer_norm_backward": "xxw",
+    "rms_norm": "xw",
+    "rms_norm_backward": "xxw",
+    "deep_norm": "xxww",
+    "deep_norm_backward": "xxxw",
+    "add_layer_norm": "xxww",
+    "add_rms_norm": "xxw",
+    "swiglu": "xx",
+}
+
+
+class Problem(NamedTuple):
+    """A function of fastnorm, by name, with its arguments."""
+
+    op: str
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An array yet to be drawn: normal values, or for the type "mask" bools of which nine in ten are true."""
+
+    shape: Shape
+    dtype: str
+    transposed: bool = False
+    deviation: float = 1
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """Make the array. A transposed one has the same shape, with its last two axes swapped in memory."""
+        count = min(math.prod(self.shape), _BLOCK)
+        if self.dtype == "mask":
+            block = rng.random(count) < 0.9
+        else:
+            block = rng.normal(0, self.deviation, count).astype(DTYPES[self.dtype])
+        if self.transposed:
+            return np.resize(block, (*self.shape[:-2], self.shape[-1], self.shape[-2])).mT
+        return np.resize(block, self.shape)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A problem whose arrays are still `Operand`s. `flops` is the textbook count, or 0 if memory is the limit."""
+
+    op: str
+    dtype: str
+    size: str
+    args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+    flops: float = 0
+
+    @property
+    def name(self) -> str:
+        """The label in asv and in the tables."""
+        return f"{self.op} {self.dtype} {self.size}"
+
+    def draw(self) -> Problem:
+        """Make the arrays, the same on every call."""
+        rng = np.random.default_rng(0)
+
+        def value(item: Any) -> Any:
+            return item.draw(rng) if isinstance(item, Operand) else item
+
+        return Problem(self.op, tuple(map(value, self.args)), {key: value(v) for key, v in self.options.items()})
+
+
+def _label(shape: Shape, **options: Any) -> str:
+    return " ".join(["x".join(map(str, shape)), *(f"{k}={v}".replace(" ", "") for k, v in options.items())])
+
+
+def streaming(op: str, dtype: str, shape: Shape, **options: Any) -> Workload:
+    """Describe a norm, a reduction or an elementwise operation."""
+    args = tuple(
+        Operand(shape if kind == "x" else (shape[options.get("axis", -1)],), dtype) for kind in _ARGUMENTS.get(op, "x")
+    )
+    shown = {"axis": options["axis"]} if "axis" in options else {}
+    return Workload(op, dtype, _label(shape, **shown), args, options)
+
+
+def dropout_backward(dtype: str, shape: Shape) -> Workload:
+    """Describe dropout's gradient. The mask is bool, and each contender converts it to its own format."""
+    return Workload("dropout_backward", dtype, _label(shape), (Operand(shape, dtype), Operand(shape, "mask"), 1.25))
+
+
+def reshaping(op: str, dtype: str, dy: Shape, shape: Shape, **options: Any) -> Workload:
+    """Describe the gradient of a reduction or a broadcast whose input had `shape`."""
+    return Workload(op, dtype, f"{_label(dy)} to {_label(shape)}", (Operand(dy, dtype), shape), options)
+
+
+def matmul(dtype: str, batch: Shape, m: int, k: int, n: int, layout: str = "NN", *, backward: bool = False) -> Workload:
+    """Describe (m, k) @ (k, n). Each "T" of `layout` makes that operand a transposed view."""
+    args = (Operand((*batch, m, k), dtype, layout[0] == "T"), Operand((*batch, k, n), dtype, layout[1] == "T"))
+    size = f"{_label(args[0].shape)} @ {_label((k, n))} {layout}"
+    flops = 2 * math.prod(batch) * m * k * n
+    if backward:
+        return Workload("matmul_backward", dtype, size, (Operand((*batch, m, n), dtype), *args), flops=2 * flops)
+    return Workload("matmul", dtype, size, args, flops=flops)
+
+
+def linear(weight_dtype: str, m: int, k: int, n: int, *, fused: bool = False) -> Workload:
+    """Describe a float32 layer of k inputs and n outputs. A fused one also has SiLU and a residual."""
+    size = f"{m}x{k} to {n}" + (f" {weight_dtype} weight" if weight_dtype != "f32" else "") + " fused" * fused
+    # Scaled as in a real layer, or the activation would be timed on overflows and subnormals.
+    args = (Operand((m, k), "f32"), Operand((n, k), weight_dtype, deviation=k**-0.5), Operand((n,), "f32"))
+    options = {"activation": "silu", "residual": Operand((m, n), "f32")} if fused else {}
+    return Workload("linear", "f32", size, args, options, 2 * m * k * n)
+
+
+def convolution(op: str, dtype: str, shape: Shape, channels: int, kernel: int, **options: int) -> Workload:
+    """Describe either convolution, or its gradients, from `shape` to `channels` with a cubic kernel."""
+    stride, padding, groups = options.get("stride", 1), options.get("padding", 0), options.get("groups", 1)
+    batch, inputs, *volume = shape
+    if op.startswith("conv_transpose3d"):
+        weight = (inputs, channels // groups, *[kernel] * 3)
+        result = [(side - 1) * stride + kernel - 2 * padding + options.get("output_padding", 0) for side in volume]
+        positions = math.prod(volume)
+    else:
+        weight = (channels, inputs // groups, *[kernel] * 3)
+        result = [(side + 2 * padding - kernel) // stride + 1 for side in volume]
+        positions = math.prod(result)
+    flops, shapes = 2 * batch * positions * math.prod(weight), [shape, weight, (channels,)]
+    if op.endswith("_backward"):
+        flops, shapes = 2 * flops, [(batch, channels, *result), shape, weight]
+    size = f"{_label(shape)} to {channels} k{kernel} s{stride}" + (f" g{groups}" if groups > 1 else "")
+    return Workload(op, dtype, size, tuple(Operand(each, dtype) for each in shapes), options, flops)
+
+
+def group_norm(dtype: str, shape: Shape, groups: int) -> Workload:
+    """Describe a group norm with a weight and a bias."""
+    channel = Operand(shape[1:2], dtype)
+    return Workload(
+        "group_norm", dtype, _label(shape, groups=groups), (Operand(shape, dtype), groups, channel, channel)
+    )
+
+
+def rope(dtype: str, shape: Shape) -> Workload:
+    """Describe a rotation whose angles all heads share."""
+    table = Operand((shape[-2], shape[-1] // 2), dtype)
+    return Workload("rope", dtype, _label(shape), (Operand(shape, dtype), table, table))
+
+
+def attention(dtype: str, q: Shape, kv_heads: int, keys: int, *, causal: bool = False) -> Workload:
+    """Describe attention. Libraries align a causal mask alike only if there are as many keys as queries."""
+    cache = Operand((q[0], kv_heads, keys, q[-1]), dtype)
+    size = f"{_label(q)} on {kv_heads}x{keys} keys" + " causal" * causal
+    flops = (2 if causal else 4) * math.prod(q) * keys
+    return Workload("attention", dtype, size, (Operand(q, dtype), cache, cache), {"causal": causal}, flops)
