@@ -1,0 +1,246 @@
+"""PyTorch functions and modules that run fastnorm's kernels, forward and backward.
+
+The functions have the signatures of ``torch.nn.functional``, and the modules load the state dicts of their ``torch.nn``
+namesakes. Tensors must be on the CPU, and are read where they lie. Gradients are of the first order only.
+
+Examples
+--------
+>>> import torch
+>>> import fastnorm.torch
+>>> norm = fastnorm.torch.LayerNorm(2)
+>>> norm.load_state_dict(torch.nn.LayerNorm(2).state_dict())
+<All keys matched successfully>
+>>> norm(torch.tensor([[1.0, 5.0]])).sum().backward()
+>>> norm.bias.grad
+tensor([1., 1.])
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+import fastnorm
+
+__all__ = [
+    "ConvTranspose3d",
+    "DeepNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "conv3d",
+    "conv_transpose3d",
+    "dropout",
+    "layer_norm",
+    "rms_norm",
+]
+
+_Sizes = int | Sequence[int]
+
+
+def _array(tensor: Tensor | None) -> Any:
+    """Return a NumPy view of the tensor's memory; ``None`` stays ``None``."""
+    if tensor is None:
+        return None
+    if tensor.device.type != "cpu":
+        raise ValueError(f"fastnorm runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
+    tensor = tensor.detach().resolve_neg()
+    if tensor.dtype == torch.bfloat16:  # PyTorch does not know ml_dtypes, so the bits cross as integers
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def _tensor(array: np.ndarray | None) -> Any:
+    """Return a tensor on the array's memory; ``None`` stays ``None``."""
+    if array is None:
+        return None
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+class _Differentiable(torch.autograd.Function):
+    """A norm or a convolution under autograd. Its last tensor is the bias, which no backward function reads."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], options: dict[str, Any], *tensors: Any
+    ) -> Tensor:
+        y, saved = forward(*map(_array, tensors), **options)
+        ctx.gradients, ctx.options = backward, options | saved
+        ctx.save_for_backward(*tensors[:-1])
+        return _tensor(y)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        arrays = map(_array, (dy, *ctx.saved_tensors))
+        gradients = ctx.gradients(*arrays, needs=ctx.needs_input_grad[3:], **ctx.options)
+        return None, None, None, *map(_tensor, gradients)
+
+
+class _Dropout(torch.autograd.Function):
+    """Dropout under autograd, which keeps one bit for each element."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
+        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
+        y, ctx.mask = fastnorm.dropout(_array(x), p, rng=seed)
+        ctx.scale = 1 / (1 - p) if p < 1 else 0.0
+        return _tensor(y)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return _tensor(fastnorm.dropout_backward(_array(dy), ctx.mask, ctx.scale)), None
+
+
+def _norm(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    tensors: tuple[Any, ...],
+    normalized_shape: _Sizes,
+    **options: float,
+) -> Tensor:
+    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+    x_shape = tuple(tensors[0].shape)
+    if not shape or x_shape[-len(shape) :] != shape:
+        raise ValueError(f"normalized_shape is {shape}; expected the last sizes of the input's shape {x_shape}")
+
+    def keeping_statistics(*arrays: Any, **keywords: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        y, *statistics = forward(*arrays, return_stats=True, **keywords)
+        return y, dict(zip(("mean", "rstd")[-len(statistics) :], statistics, strict=True))
+
+    axis = tuple(range(-len(shape), 0))
+    return _Differentiable.apply(keeping_statistics, backward, {"axis": axis, **options}, *tensors)
+
+
+def _convolution(
+    forward: Callable[..., Any], backward: Callable[..., Any], tensors: tuple[Any, ...], **options: Any
+) -> Tensor:
+    def keeping_nothing(*arrays: Any, **keywords: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        return forward(*arrays, **keywords), {}
+
+    for name, value in options.items():
+        if isinstance(value, list | tuple):  # PyTorch lets a sequence of one size stand for all three
+            options[name] = value[0] if len(value) == 1 else tuple(value)
+    return _Differentiable.apply(keeping_nothing, backward, options, *tensors)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: _Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise the last axes to mean 0 and variance 1, as ``torch.nn.functional.layer_norm`` does."""
+    return _norm(fastnorm.layer_norm, fastnorm.layer_norm_backward, (input, weight, bias), normalized_shape, eps=eps)
+
+
+def rms_norm(input: Tensor, normalized_shape: _Sizes, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Divide the last axes by their root mean square, as ``torch.nn.functional.rms_norm`` does.
+
+    The default ``eps`` is PyTorch's: the machine epsilon of float64 for float64 input, and otherwise of float32.
+    """
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    return _norm(fastnorm.rms_norm, fastnorm.rms_norm_backward, (input, weight, None), normalized_shape, eps=eps)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _Sizes = 1,
+    padding: _Sizes | str = 0,
+    dilation: _Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Apply a 3-D convolution, as ``torch.nn.functional.conv3d`` does."""
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _convolution(fastnorm.conv3d, fastnorm.conv3d_backward, (input, weight, bias), **options)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: _Sizes = 1,
+    padding: _Sizes = 0,
+    output_padding: _Sizes = 0,
+    groups: int = 1,
+    dilation: _Sizes = 1,
+) -> Tensor:
+    """Apply a transposed 3-D convolution, as ``torch.nn.functional.conv_transpose3d`` does."""
+    return _convolution(
+        fastnorm.conv_transpose3d,
+        fastnorm.conv_transpose3d_backward,
+        (input, weight, bias),
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        dilation=dilation,
+    )
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zero each element with probability ``p`` and scale the rest, as ``torch.nn.functional.dropout`` does.
+
+    The seed comes from PyTorch's generator, so ``torch.manual_seed`` and checkpointing repeat a mask. It is not the
+    mask that PyTorch would draw.
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"p is {p}; expected a probability from 0 to 1")
+    if not training or p == 0:
+        return input
+    y = _Dropout.apply(input, p)
+    return input.copy_(y) if inplace else y
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """``torch.nn.LayerNorm`` on fastnorm's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """``torch.nn.RMSNorm`` on fastnorm's kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class DeepNorm(torch.nn.LayerNorm):
+    """``LayerNorm(alpha * x + gx)`` in one pass, called as ``module(x, gx)``.
+
+    It loads the state dict of a ``torch.nn.LayerNorm``, and passes further keywords on to that class.
+    """
+
+    def __init__(
+        self, normalized_shape: int | list[int] | torch.Size, *, alpha: float, eps: float = 1e-6, **kwargs: Any
+    ):
+        super().__init__(normalized_shape, eps, **kwargs)
+        self.alpha = alpha
+
+    def forward(self, x: Tensor, gx: Tensor) -> Tensor:  # type: ignore[override]
+        tensors, options = (x, gx, self.weight, self.bias), {"alpha": self.alpha, "eps": self.eps}
+        return _norm(fastnorm.deep_norm, fastnorm.deep_norm_backward, tensors, self.normalized_shape, **options)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, alpha={self.alpha}"
+
+
+class ConvTranspose3d(torch.nn.ConvTranspose3d):
+    """``torch.nn.ConvTranspose3d`` on fastnorm's kernels."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        sizes: list[Any] = [self.stride, self.padding, self.kernel_size, self.dilation]
+        stride, padding, kernel_size, dilation = sizes  # PyTorch annotates these tuples as lists or strings
+        extra = self._output_padding(input, output_size, stride, padding, kernel_size, 3, dilation)
+        return conv_transpose3d(input, self.weight, self.bias, stride, padding, extra, self.groups, dilation)
