@@ -1,0 +1,120 @@
+"""Any array gives the values of a clean copy, and any ``out=`` receives them."""
+
+import itertools
+
+import numpy as np
+import pytest
+from calls import BFLOAT16, CALLS, FLOAT16, FLOAT32, FLOAT64, SMALL_CALLS, assert_same_values, same_bits
+from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
+
+COMPUTING = [call for call in CALLS if call.op != "broadcast_to"]  # that one returns a view of whatever it gets
+WITH_OUT = [call for call in CALLS if call.takes_out]
+
+
+def some_types(call):
+    """A 16-bit type takes its own road to the kernels, so try one beside float32."""
+    return [dtype for dtype in call.dtypes if dtype in (FLOAT32, FLOAT16)][: 1 if call.is_large else 2] or call.dtypes
+
+
+def clean(array):
+    return np.array(array, array.dtype.type, order="C")
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OnlyArrayMethod:
+    def __init__(self, array):
+        self.array = array
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self.array, dtype, copy=copy)
+
+
+@pytest.mark.parametrize("call", COMPUTING, ids=str)
+def test_layout_of_the_inputs(call):
+    for dtype, layout in itertools.product(some_types(call), INPUT_LAYOUTS):
+        arrays = call.arrays(dtype)
+        # One argument at a time too: a fast path may look at the strides of the first alone.
+        alone = [] if call.is_large or len(arrays) == 1 else [[key] for key in arrays]
+        for keys in [list(arrays), *alone]:
+            awkward = arrays | {key: layout(arrays[key]) for key in keys}
+            copies = {key: clean(array) for key, array in awkward.items()}
+            note = f"{dtype}, {layout.__name__} for arguments {keys}"
+            results = call.run(awkward)
+            assert same_bits(map(clean, awkward.values()), copies.values()), f"{note}: an input changed"
+            assert_same_values(results, call.run(copies), dtype, note)
+            for y in results:
+                assert isinstance(y, np.generic) or (type(y) is np.ndarray and y.flags.c_contiguous), note
+                assert not any(np.may_share_memory(y, array) for array in awkward.values()), note
+
+
+@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if FLOAT64 in call.dtypes], ids=str)
+def test_lists(call):
+    arrays = call.arrays(FLOAT64)
+    # A packed mask stays an array, since a list would lose its type.
+    lists = {key: array if array.dtype == np.uint8 else array.tolist() for key, array in arrays.items()}
+    assert_same_values(call.run(lists), call.run(arrays), FLOAT64)
+
+
+@pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyArrayMethod])
+@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if "mixed types" not in call.name], ids=str)
+def test_array_protocols(call, wrap):
+    arrays = call.arrays()
+    assert same_bits(call.run({key: wrap(array) for key, array in arrays.items()}), call.run(arrays))
+
+
+@pytest.mark.parametrize("call", SMALL_CALLS, ids=str)
+def test_torch_tensors(call):
+    torch = pytest.importorskip("torch")
+
+    def tensor(array):
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+    for dtype in call.dtypes:
+        arrays = call.arrays(dtype)
+        results = call.run({key: tensor(array) for key, array in arrays.items()})
+        assert same_bits(results, call.run(arrays)), dtype
+
+
+@pytest.mark.parametrize("call", WITH_OUT, ids=str)
+def test_layout_of_out(call):
+    for dtype in some_types(call):
+        arrays = call.arrays(dtype)
+        expected = call.run(arrays)
+        for layout in [np.asarray, *OUTPUT_LAYOUTS]:
+            out = [layout(y) for y in call.blank_out(expected)]
+            results = call.run(arrays, out)
+            assert all(result is y for result, y in zip(results, out, strict=False)), "the call must return out"
+            assert_same_values(results, expected, dtype, f"{dtype}, {layout.__name__}")
+
+
+@pytest.mark.parametrize("call", WITH_OUT, ids=str)
+def test_out_may_overlap_any_input(call):
+    dtype = call.dtypes[0]
+    arrays = call.arrays(dtype)
+    expected = call.run(arrays)
+    shifts = [0, 3] if call.is_large else [0, 1, -1, 40]
+    for index, key, shift in itertools.product(range(call.count_out(expected)), arrays, shifts):
+        out = call.blank_out(expected)
+        x, y = arrays[key], out[index]
+        shared = np.zeros(max(x.nbytes, y.nbytes) + 1024, np.uint8)
+        overlapped = np.ndarray(x.shape, x.dtype, shared, 512)
+        overlapped[...] = x
+        out[index] = np.ndarray(y.shape, y.dtype, shared, 512 + shift * y.itemsize)
+        note = f"result {index} lies {shift} elements after argument {key}"
+        assert_same_values(call.run(arrays | {key: overlapped}, out), expected, dtype, note)
+
+
+@pytest.mark.parametrize("call", [call for call in WITH_OUT if not call.is_large], ids=str)
+def test_read_only_out_is_refused_before_anything_is_written(call):
+    arrays = call.arrays(call.dtypes[0])
+    out = call.blank_out(call.run(arrays))
+    out[-1].flags.writeable = False
+    with pytest.raises(ValueError, match="out"):
+        call.run(arrays, out)
+    assert same_bits(out, call.blank_out(out))

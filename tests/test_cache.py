@@ -1,0 +1,118 @@
+"""The disk cache saves compiling, is never stale, and cannot make a result wrong."""
+
+import itertools
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from processes import run_python
+
+import fastnorm
+
+CHEAP_CALL = """
+import numpy as np
+from numba.core import event
+import fastnorm
+
+with event.install_recorder("numba:compile") as recorder:
+    dx = fastnorm.dropout_backward(np.arange(8, dtype=np.float32), np.array([0b10100110], np.uint8), 2.0)
+assert dx.tolist() == [0, 2, 4, 0, 0, 10, 0, 14], dx
+print(len(recorder.buffer))
+"""
+
+
+def compiles(cache, prelude="", **variables):
+    """Check one result in a new process, and return whether that took a compilation."""
+    return int(run_python("-c", prelude + CHEAP_CALL, env={"NUMBA_CACHE_DIR": cache, **variables})) > 0
+
+
+def kernels(folder):
+    return sorted(folder.rglob("*.kernel"))
+
+
+@pytest.fixture(scope="module")
+def filled_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    assert compiles(folder)
+    return folder
+
+
+@pytest.fixture
+def cache(filled_once, tmp_path):
+    """A filled cache of the test's own."""
+    return shutil.copytree(filled_once, tmp_path / "cache")
+
+
+def test_importing_compiles_nothing(tmp_path):
+    code = """
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    import fastnorm
+print(len(recorder.buffer))
+"""
+    assert run_python("-c", code, env={"NUMBA_CACHE_DIR": tmp_path}) == "0\n"
+    assert not kernels(tmp_path)
+
+
+def test_a_second_process_loads_from_numba_cache_dir(cache):
+    before = kernels(cache / "fastnorm")
+    assert before
+    assert not compiles(cache)
+    assert kernels(cache) == before
+
+
+def test_the_default_folder_is_the_users(tmp_path):
+    assert compiles(None, XDG_CACHE_HOME=tmp_path)
+    assert kernels(tmp_path / "fastnorm")
+
+
+def test_an_edit_to_another_file_is_noticed(cache, tmp_path):
+    source = tmp_path / "source"
+    package = shutil.copytree(Path(fastnorm.__file__).parent, source / "fastnorm")
+    assert not compiles(cache, PYTHONPATH=source), "the same sources in another place should share the cache"
+    with (package / "_simd" / "__init__.py").open("a") as file:
+        file.write("# an edit\n")
+    assert compiles(cache, PYTHONPATH=source)
+
+
+def test_an_upgrade_of_numba_is_noticed(cache):
+    assert compiles(cache, prelude="import numba; numba.__version__ += '.post1'")
+
+
+def test_another_cpu_gets_kernels_of_its_own(cache):
+    assert compiles(cache, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
+    assert not compiles(cache)
+
+
+def flip_a_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+def test_damaged_files_are_replaced(cache):
+    damages = [flip_a_bit, lambda data: data[: len(data) // 2], lambda data: b""]
+    damaged = {path: damage(path.read_bytes()) for path, damage in zip(kernels(cache), itertools.cycle(damages))}
+    assert len(damaged) >= len(damages)
+    for path, data in damaged.items():
+        path.write_bytes(data)
+    assert compiles(cache)
+    assert all(path.read_bytes() != data for path, data in damaged.items())
+    assert not compiles(cache)
+
+
+def test_processes_may_fill_the_cache_at_once(tmp_path, filled_once):
+    with ThreadPoolExecutor(3) as pool:
+        assert any(list(pool.map(compiles, [tmp_path] * 3)))
+    assert not compiles(tmp_path)
+    left = sorted(path.name for path in (tmp_path / "fastnorm").rglob("*") if path.is_file())
+    assert left == sorted(path.name for path in (filled_once / "fastnorm").rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["NUMBA_CACHE_DIR", "default"])
+def test_no_writable_folder(tmp_path, is_named):
+    # Permissions do not stop root, but nobody can make a folder inside a file.
+    (tmp_path / "file").touch()
+    blocked = tmp_path / "file" / "folder"
+    assert compiles(blocked if is_named else None, XDG_CACHE_HOME=blocked, HOME=blocked)
+    assert not kernels(tmp_path)
