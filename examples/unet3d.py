@@ -7,6 +7,7 @@ blocks of a 3^3 convolution, instance norm and SiLU.
 """
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ class Stage(NamedTuple):
 
     up_weight: np.ndarray
     up_bias: np.ndarray
-    blocks: list[tuple[np.ndarray, ...]]  # each: the convolution's weight and bias, the norm's weight and bias
+    blocks: Sequence[tuple[np.ndarray, ...]]  # each: the convolution's weight and bias, the norm's weight and bias
 
 
 def decode(x: np.ndarray, skip: np.ndarray, stage: Stage) -> np.ndarray:

@@ -80,7 +80,7 @@ def _reduce(op: str, x: np.ndarray, axis: tuple[int, ...]) -> Call:
 
 
 def _convolve(op: str, *arrays: np.ndarray, stride: int = 1, padding: int = 0, groups: int = 1, **extra: int) -> Call:
-    attributes = {name: [value] * 3 for name, value in extra.items()}
+    attributes: dict[str, Any] = {name: [value] * 3 for name, value in extra.items()}
     return _single(op, *arrays, strides=[stride] * 3, pads=[padding] * 6, group=groups, **attributes)
 
 
