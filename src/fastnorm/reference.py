@@ -43,8 +43,11 @@ def _kept(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
 @_quiet
 def sum(x: ArrayLike, axis: Ints | None = None, *, keepdims: bool = False) -> Array:
     """The sum over `axis`."""
-    total: Array = np.sum(_wide(x), _axes(axis, np.ndim(x)), keepdims=keepdims)
-    return total
+    axes = _axes(axis, np.ndim(x))
+    last = tuple(range(-len(axes), 0))
+    # NumPy sums pairwise only along contiguous axes. Along the others its error grows with the length.
+    total: Array = _wide(np.moveaxis(np.asarray(x), axes, last)).sum(last)
+    return np.expand_dims(total, axes) if keepdims else total
 
 
 @_quiet
