@@ -1,0 +1,157 @@
+"""A line's mean and variance, and the map from its elements to h = (z - mean) * rstd.
+
+z is x, or alpha * x + gx. Most lines lie near zero and need one pass, for the sums of z and z**2. Any other is
+measured again about a better centre, and if its squares leave the type's range, at another power-of-two scale.
+"""
+
+from typing import NamedTuple
+
+from fastnorm._kernels.lines import Line, Place, Strip
+from fastnorm._simd.control import repeat_while, when
+from fastnorm._simd.element import LARGEST
+from fastnorm._simd.shuffle import any_lane
+from fastnorm._simd.value import F32, F64, Float, Int, Kind, Value, Var, constant, fma, is_finite, minimum, select, sqrt
+
+# A mean square below the first, or an overflow, asks for scaling by the second or its inverse.
+_VANISHING = {F32: 2.0**-70, F64: 2.0**-800}
+_RESCALE = {F32: 2.0**88, F64: 2.0**600}
+# How far from its centre a mean may lie, in standard deviations, before squaring would lose bits.
+_NEAR = 0.5
+_CENTRINGS = 3
+
+
+class Source(NamedTuple):
+    """The elements of one line."""
+
+    line: Line
+    x: Strip
+    gx: Strip | None
+    alpha: Float
+    centred: bool
+
+    def prefetch(self, place: Place, ahead: Int) -> None:
+        for strip in filter(None, (self.x, self.gx)):
+            strip.prefetch(place, ahead)
+
+
+class Frame(NamedTuple):
+    """Coordinates u = z * scale - (alpha * x_centre + centre), in which a line is well conditioned.
+
+    x and gx are centred apart, so that forming their sum loses nothing either.
+    """
+
+    scale: Value
+    x_centre: Value
+    centre: Value
+
+    def read(self, source: Source, place: Place) -> Value:
+        x = source.x.read(place)
+        if source.gx is None:
+            return fma(x, self.scale, -self.centre)
+        gx = fma(source.gx.read(place).to(x.kind), self.scale, -self.centre)
+        return fma(source.alpha.to(x.kind), fma(x, self.scale, -self.x_centre), gx)
+
+    def origin(self, source: Source) -> Value:
+        centre = self.centre.to(F64)
+        return centre if source.gx is None else fma(source.alpha, self.x_centre.to(F64), centre)
+
+
+class Standardiser(NamedTuple):
+    """h = u * gain + offset."""
+
+    scale: Value
+    x_centre: Value
+    centre: Value
+    gain: Value
+    offset: Value
+
+    def read(self, source: Source, place: Place) -> Value:
+        return fma(Frame(*self[:3]).read(source, place), self.gain, self.offset)
+
+
+def _identity(kind: Kind, lanes: int) -> Frame:
+    return Frame(constant(1, kind, lanes), constant(0, kind, lanes), constant(0, kind, lanes))
+
+
+def _moments(source: Source, frame: Frame) -> tuple[Value, Value]:
+    """The means of u (0 for RMS) and of u**2."""
+
+    def terms(place: Place, sums: list[Value]) -> list[Value]:
+        u = frame.read(source, place)
+        return [fma(u, u, sums[0]), *(total + u for total in sums[1:])]
+
+    square, *first = (total / source.line.count.to(F64) for total in source.line.sums(1 + source.centred, terms))
+    return first[0] if first else constant(0, F64, square.lanes), square
+
+
+def _x_centre(source: Source, scale: Value) -> Value:
+    """The mean of scaled x, which for a constant line is exact."""
+    first = source.line.first(source.x) * scale
+    (total,) = source.line.sums(1, lambda place, sums: [sums[0] + fma(source.x.read(place), scale, -first)])
+    return first + (total / source.line.count.to(F64)).to(first.kind)
+
+
+def _standardiser(frame: Frame, shift: Value, gain: Value) -> Standardiser:
+    """From the mean and rstd of u. A constant line with a tiny eps must give 0, not 0 * inf."""
+    kind = frame.scale.kind
+    gain = select(is_finite(gain), minimum(gain, LARGEST[kind]), gain)
+    return Standardiser(*frame, gain.to(kind), (-shift * gain).to(kind))
+
+
+def measure(source: Source, eps: Float) -> tuple[Standardiser, Value, Value]:
+    """The map to h, the mean and rstd."""
+    kind = source.line.kind
+    moments = _moments(source, _identity(kind, 0))
+    shift, square = (Var(moment) for moment in moments)
+    frame = Frame(*(Var(part) for part in _identity(kind, shift.lanes)))
+    gain = Var(1 / sqrt(square - shift * shift + eps))
+    rstd, mean = Var(gain), Var(shift)
+
+    def is_far() -> Value:
+        return shift * shift > square * (_NEAR**2 / (1 + _NEAR**2))
+
+    vanishes, overflows = square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
+    with when(any_lane(vanishes | overflows | is_far()), likely=False):
+        scale = select(vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1))
+        frame.scale.set(scale)
+        stale, centrings = Var(any_lane(vanishes | overflows)), Var(0)
+        with repeat_while(lambda: stale | any_lane(is_far()) & (centrings < _CENTRINGS)):
+            with when(~stale):
+                centre = frame.origin(source) + shift
+                if source.gx is not None:
+                    with when(centrings == 0):
+                        frame.x_centre.set(select(is_far(), _x_centre(source, scale), 0))
+                    centre = fma(-source.alpha, frame.x_centre.to(F64), centre)
+                frame.centre.set(select(is_far(), centre.to(kind), frame.centre))
+                centrings += 1
+            for moment, value in zip((shift, square), _moments(source, frame), strict=True):
+                moment.set(value)
+            stale.set(False)
+        wide_scale, variance = scale.to(F64), square - shift * shift
+        gain.set(1 / sqrt(variance + eps * wide_scale * wide_scale))
+        constant_line = (variance <= 0) & (wide_scale < 1)  # where the scaled eps may have vanished
+        gain.set(select(constant_line & (eps > 0), 1.0, gain))
+        rstd.set(select(constant_line, 1 / sqrt(eps), gain * wide_scale))
+        mean.set((frame.origin(source) + shift) / wide_scale)
+    return _standardiser(Frame(*(part.get() for part in frame)), shift, gain), mean.get(), rstd.get()
+
+
+def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
+    """The map to h for statistics that the caller brings."""
+    kind = source.line.kind
+    frame = Frame(*(Var(part) for part in _identity(kind, rstd.lanes)))
+    shift, gain = Var(mean), Var(rstd)
+    limit = _VANISHING[kind] ** -0.5
+    huge, tiny = rstd < 1 / limit, (rstd > limit) & (abs(mean) < 1)
+    unusual = huge | tiny | (abs(mean) * rstd > _NEAR)
+    with when(any_lane(unusual), likely=False):
+        scale = select(tiny, constant(_RESCALE[kind], F64), select(huge, constant(1 / _RESCALE[kind], F64), 1))
+        frame.scale.set(scale.to(kind))
+        rest = mean * scale
+        if source.gx is not None:
+            frame.x_centre.set(select(unusual, _x_centre(source, frame.scale), 0))
+            rest = fma(-source.alpha, frame.x_centre.to(F64), rest)
+        frame.centre.set(select(unusual, rest.to(kind), 0))
+        shift.set(rest - frame.centre.to(F64))
+        gain.set(rstd / scale)
+    return _standardiser(Frame(*(part.get() for part in frame)), shift, gain)

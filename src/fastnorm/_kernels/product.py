@@ -1,0 +1,253 @@
+"""out[item] = activation(sum over terms of a[item, term] @ b[item, term] + bias) + residual.
+
+A unit is one block of one item's output. It sums the depth a block at a time: the block of b stays in the
+second-level cache, and a few rows of a in the first, while tiles sweep along the rows of the output.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastnorm._kernels.elementwise import ACTIVATIONS
+from fastnorm._kernels.pack import Panels, View, pack
+from fastnorm._kernels.rows import Walk
+from fastnorm._runtime.target import CACHE_LINE
+from fastnorm._simd import tile
+from fastnorm._simd.control import blocks, cases, loop, switch, when
+from fastnorm._simd.element import Element
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
+from fastnorm._simd.tile import Block, Items, Left, Lines, Right, panel_width
+from fastnorm._simd.value import Int, Value, Var, ceil_div, minimum, round_up, select, unravel
+
+STRIP = 4 * tile.ROWS  # rows of a that are packed, multiplied and finished together
+
+
+class Matrices(NamedTuple):
+    data: Data
+    items: Walk
+    terms: Walk
+    row_stride: Int
+    step: Int
+
+    def view(self, item: Int, term: Int) -> View:
+        return View(self.data + (self.items.offset(item) + self.terms.offset(term)), self.row_stride, self.step)
+
+
+class Epilogue(NamedTuple):
+    bias: Data  # null if absent, like the residual
+    activation: Int  # 0 for none, or 1 + its place in ACTIVATIONS
+    residual: Data
+    residual_rows: Walk
+
+
+class Product(NamedTuple):
+    a: Matrices
+    b: Matrices
+    out: Data  # contiguous
+    items: Int
+    terms: Int
+    rows: Int
+    columns: Int
+    depth: Int
+    block_rows: Int
+    block_columns: Int
+    block_depth: Int
+    part_steps: Int  # depth blocks, of all terms, that one unit sums
+    parts: Data  # null, or where each part's sums go in place of `out`
+    packs_a: Int
+    packs_b: Int
+    b_panel_stride: Int  # 0 for a plain matrix; else b lies in panels already
+    ahead: Int
+    epilogue: Epilogue | None = None
+
+
+def padded(count: Int, element: Element) -> Int:
+    """An odd number of cache lines, so that rows this far apart fall in different sets."""
+    line = CACHE_LINE // element.size
+    return (ceil_div(count, line) | 1) * line
+
+
+def scratch_pieces(job: Product) -> list[tuple[Element, Int]]:
+    """The packed a, the packed b, and the sums of a 16-bit output."""
+    wide = job.out.element.wide
+    width = panel_width(wide)
+    return [
+        (wide, job.packs_a * STRIP * padded(job.block_depth, wide)),
+        (wide, job.packs_b * ceil_div(job.block_columns, width) * padded(job.block_depth * width, wide)),
+        (wide, 0 if job.out.element is wide else job.block_rows * padded(job.block_columns, wide)),
+    ]
+
+
+class _Step(NamedTuple):
+    """One depth block of one unit."""
+
+    rows: Value
+    columns: Value
+    depth: Value
+    a: View
+    b: View
+    sums: Block
+    addend: Block
+    is_last: Value  # and the sums are no part
+    row: Value  # of the whole output
+    column: Value
+
+
+def _steps(job: Product, start: Int, stop: Int, narrow_sums: Pointer) -> Iterator[_Step]:
+    wide, depth_blocks = job.out.element.wide, ceil_div(job.depth, job.block_depth)
+    counts = job.items, ceil_div(job.columns, job.block_columns), ceil_div(job.rows, job.block_rows)
+    for unit in loop(start, stop):
+        part, item, column_block, row_block = unravel(unit, *counts)
+        i, j = row_block * job.block_rows, column_block * job.block_columns
+        rows, columns = minimum(job.rows - i, job.block_rows), minimum(job.columns - j, job.block_columns)
+        row = item * job.rows + i
+        sums = Block(job.out, job.columns).at(row, j)
+        if job.out.element is not wide:
+            sums = Block(narrow_sums, padded(job.block_columns, wide))
+        share = Block(job.parts, job.columns).at(part * job.items * job.rows + row, j)
+        sums = Block(share.data.where(job.parts.present, sums.data), select(job.parts.present, job.columns, sums.row_stride))
+        bias = Pointer.at_address(0, wide)
+        if job.epilogue:
+            bias = (job.epilogue.bias + j).where(job.epilogue.bias.present, bias)
+        first, end = part * job.part_steps, minimum((part + 1) * job.part_steps, job.terms * depth_blocks)
+        for step in loop(first, end):
+            term, block = divmod(step, depth_blocks)
+            k = block * job.block_depth
+            b = job.b.view(item, term)
+            b_start = select(job.b_panel_stride == 0, j * b.step, j // panel_width(wide) * job.b_panel_stride)
+            yield _Step(
+                rows,
+                columns,
+                minimum(job.depth - k, job.block_depth),
+                job.a.view(item, term).at(i, k),
+                b._replace(data=b.at(k).data + b_start),
+                sums,
+                Block(bias.where(step == first, sums.data), select(step == first, 0, sums.row_stride)),
+                (step == end - 1) & ~job.parts.present,
+                row,
+                j,
+            )
+
+
+@outlined
+def _finish(sums: Block, rows: Int, columns: Int, out: Block, epilogue: Epilogue | None, row: Int, column: Int) -> None:
+    """Activate, add the residual and round, while the sums are in the first-level cache."""
+    lanes = 2 * sums.data.element.lanes
+    functions = [None, *ACTIVATIONS.values()]
+    for index in switch(epilogue.activation, range(len(functions))) if epilogue else [0]:
+        for i in loop(rows):
+            residual = epilogue and epilogue.residual + (epilogue.residual_rows.offset(row + i) + column)
+            for span in spans(columns, lanes):
+                value = sums.at(i).data[span]
+                total = Var(activate(value) if (activate := functions[index]) else value)
+                if epilogue and residual:
+                    with when(epilogue.residual.present):
+                        total += residual[span].to(value.kind)
+                out.at(i).data[span] = total
+
+
+def _finish_rows(job: Product, step: _Step, first: Int, rows: Int) -> None:
+    unfinished = job.out.element is not job.out.element.wide
+    if job.epilogue and not unfinished:
+        unfinished = (job.epilogue.activation != 0) | job.epilogue.residual.present
+    if unfinished is not False:
+        with when(step.is_last & unfinished):
+            out = Block(job.out, job.columns).at(step.row + first, step.column)
+            _finish(step.sums.at(first), rows, step.columns, out, job.epilogue, step.row + first, step.column)
+
+
+def _left(job: Product, a: View, rows: Int, depth: Int, buffer: Pointer) -> Left:
+    wide = buffer.element
+    packed = Left(buffer, padded(job.block_depth, wide), 1)
+    with when(job.packs_a != 0):
+        pack(rows, depth, a, Panels(buffer, packed.row_stride, panel_width(wide)))
+    if a.data.element is not wide:
+        return packed
+    in_place = job.packs_a == 0
+    return Left(a.data.where(in_place, buffer), select(in_place, a.row_stride, packed.row_stride), select(in_place, a.step, 1))
+
+
+def _rights(job: Product, step: _Step, buffer: Pointer) -> Iterator[Right]:
+    """b where it lies or in `buffer`: as one operand if they have one type, or else each in its own branch."""
+    b, wide = step.b, buffer.element
+    width = panel_width(wide)
+    packed = Right(buffer, width, padded(job.block_depth * width, wide), 8 * width)
+    in_place = Right(b.data, b.row_stride, select(job.b_panel_stride == 0, width, job.b_panel_stride), job.ahead)
+    with when(job.packs_b != 0):
+        run = select(job.b_panel_stride == 0, step.columns, width)
+        for j, count in blocks(0, step.columns, run):
+            source = b._replace(data=b.data + j // width * job.b_panel_stride)
+            pack(step.depth, count, source, Panels(buffer + j // width * packed.panel_stride, width, packed.panel_stride))
+    if b.data.element is wide:
+        chosen = (select(job.packs_b == 0, mine, other) for mine, other in zip(in_place[1:4], packed[1:4], strict=True))
+        yield Right(b.data.where(job.packs_b == 0, buffer), *chosen)
+    else:
+        for is_packed in cases(job.packs_b != 0):
+            yield packed if is_packed else in_place
+
+
+def multiply_blocks(job: Product, start: Int, stop: Int, scratch: Scratch) -> None:
+    a_buffer, b_buffer, narrow_sums = (scratch.take(*piece) for piece in scratch_pieces(job))
+    for step in _steps(job, start, stop, narrow_sums):
+        for b in _rights(job, step, b_buffer):
+            for i, rows in blocks(0, step.rows, STRIP):
+                a = _left(job, step.a.at(i), rows, step.depth, a_buffer)
+                tile.multiply(rows, step.columns, step.depth, a, b, step.sums.at(i), step.addend.at(i))
+                _finish_rows(job, step, i, rows)
+
+
+def multiply_by_dots(job: Product, start: Int, stop: Int, scratch: Scratch) -> None:
+    """For few rows, where both operands run along the depth: each is read once, and nothing is packed."""
+    *_, narrow_sums = (scratch.take(*piece) for piece in scratch_pieces(job))
+    for step in _steps(job, start, stop, narrow_sums):
+        a = Block(step.a.data, step.a.row_stride)
+        # With several tiles of rows, each few rows of b serve them all from the first-level cache.
+        for j, columns in blocks(0, step.columns, select(step.rows > tile.dot_rows(), tile.DOT_COLUMNS, step.columns)):
+            b = step.b.at(0, j)
+            products = tile.dot_tiles(step.rows, columns, Lines(step.depth), a, lambda n: b.at(0, n).data, narrow_sums.element)  # noqa: B023
+            for i, span, product in products:
+                total = Var(product)
+                with when(step.addend.data.present):
+                    total += step.addend.at(i, j).data[span]
+                step.sums.at(i, j).data[span] = total
+        _finish_rows(job, step, 0, step.rows)
+
+
+class SmallProducts(NamedTuple):
+    """Items that lie evenly spaced, in the working type, and small enough for the first-level cache."""
+
+    a: Left
+    b: Right
+    out: Data
+    rows: Int
+    columns: Int
+    depth: Int
+    together: Items
+    packs_b: Int
+    b_step: Int
+
+
+def multiply_small(job: SmallProducts, start: Int, stop: Int, scratch: Scratch) -> None:
+    """A unit is an item. Each tile runs through a group of them, which spreads the cost of choosing it."""
+    element, items = job.out.element, job.together
+    width = panel_width(element)
+    panels = Panels(scratch.take(element, 0), width, job.depth * width)
+    item_size = round_up(job.columns, width) * job.depth
+    in_place = job.packs_b == 0
+    for first, count in blocks(start, stop, items.count):
+        b = job.b.data + first * items.b
+        with when(~in_place):
+            for item in loop(count):
+                source = View(b + item * items.b, job.b.row_stride, job.b_step)
+                pack(job.depth, job.columns, source, panels._replace(data=panels.data + item * item_size))
+        strides = select(in_place, job.b.row_stride, width), select(in_place, width, panels.panel_stride)
+        tile.multiply(
+            job.rows,
+            job.columns,
+            job.depth,
+            job.a._replace(data=job.a.data + first * items.a),
+            Right(b.where(in_place, panels.data), *strides, None),
+            Block(job.out + first * items.c, job.columns),
+            None,
+            items._replace(count=count, b=select(in_place, items.b, item_size)),
+        )

@@ -1,0 +1,83 @@
+"""How a kernel finds the rows of an array of any strides. All strides count elements."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastnorm._simd.control import cases, loop, repeat_while, when
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
+from fastnorm._simd.value import Int, Value, Var, as_value, minimum, round_up
+
+
+class Walk(NamedTuple):
+    """Axes that one flat index runs through, in C order."""
+
+    stride: Int  # of the outermost
+    inner_axes: Int = 0
+    table: Data = None  # size and stride of each inner one, the innermost first
+
+    def offset(self, index: Int) -> Value:
+        if self.table is None:
+            return as_value(index) * self.stride
+        rest, offset = Var(index), Var(0)
+        with when(self.inner_axes != 0, likely=False):
+            for axis in loop(self.inner_axes):
+                outer, position = divmod(rest.get(), self.table[2 * axis])
+                offset += position * self.table[2 * axis + 1]
+                rest.set(outer)
+        return offset + rest * self.stride
+
+
+class Rows(NamedTuple):
+    """An input as a list of rows, which a kernel always sees as contiguous."""
+
+    data: Data
+    walk: Walk
+    step: Int = None  # between the elements of a row; None promises 1
+
+    def buffer(self, scratch: Scratch, count: Int) -> Pointer:
+        """Room for `row` to gather into, taken only if it needs any."""
+        return scratch.take(self.data.element, 0 if self.step is None else (self.step != 1).to(self.step.kind) * count)
+
+    def row(self, index: Int, count: Int, buffer: Pointer, first: Int = 0) -> Pointer:
+        """`count` elements of a row from its `first`: where they lie, or gathered into `buffer`."""
+        start: Pointer = self.data + self.walk.offset(index)
+        if self.step is None:
+            return start + first
+        start += self.step * first
+        with when(self.step != 1, likely=False):
+            _gather(buffer, start, self.step, count)
+        return start.where(self.step == 1, buffer)
+
+
+@outlined
+def _gather(buffer: Pointer, start: Pointer, step: Int, count: Int) -> None:
+    lanes = start.element.wide.lanes
+    for repeated in cases(step == 0):
+        if repeated:
+            for span in spans(count, lanes):
+                buffer.store(span, start.stored(0))
+        else:
+            for index in loop(count):
+                buffer.store(index, start.stored(index * step))
+
+
+def pieces(start: Int, stop: Int, width: Int, longest: Int) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut a range of the elements of rows `width` long into (row, first column, count)."""
+    row, column = (Var(index) for index in divmod(start, width))
+    left = Var(stop - start)
+    with repeat_while(lambda: left > 0):
+        count = minimum(minimum(width - column, left), longest)
+        yield row.get(), column.get(), count
+        left += -count
+        column += count
+        with when(column == width):
+            row += 1
+            column.set(0)
+
+
+def fill(out: Pointer, count: Int, value: float = 0.0) -> None:
+    """Fill scratch, which has room for whole vectors."""
+    lanes = out.element.lanes
+    for at in loop(0, round_up(count, lanes), lanes):
+        out[Span(at, lanes)] = value

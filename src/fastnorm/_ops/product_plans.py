@@ -1,0 +1,206 @@
+"""The one planner of matrix products: it picks a path and its blocks from shapes, strides and cache sizes.
+
+No choice that changes the order of a sum depends on the threads. For a packed weight, none depends on the rows.
+"""
+
+import math
+from typing import NamedTuple
+
+from fastnorm._kernels import product
+from fastnorm._kernels.product import STRIP, Epilogue, Matrices, Product, SmallProducts
+from fastnorm._ops.operand import Operand, merge_axes
+from fastnorm._ops.plan import Plan, memory_cycles
+from fastnorm._ops.steps import contiguous, zero
+from fastnorm._ops.summation import sum_into
+from fastnorm._runtime import target
+from fastnorm._simd import tile
+from fastnorm._simd.element import Element
+from fastnorm._simd.memory import scratch_bytes
+from fastnorm._simd.tile import Items, Left, Right, panel_width
+from fastnorm._simd.value import ceil_div, round_up
+
+DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
+_DOT_DEPTH = 2048  # the lanes split it further
+_STREAMED_DEPTH = 16  # rows of a large b that few rows of a read side by side: what the prefetchers can follow
+_FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
+_SMALL_BYTES = 16 << 10  # half of a first-level cache
+_MOST_ROWS = 512  # for which sums in scratch stay in cache
+_PART_DEPTH, _MOST_PARTS, _PARTED_OUTPUT = 2048, 64, 64 * 64
+
+
+class Factors(NamedTuple):
+    """a is (*items, *terms, rows, depth) and b is (*items, *terms, depth, columns)."""
+
+    a: Operand
+    b: Operand
+    item_axes: int
+    b_panel_stride: int = 0  # of a packed weight
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.a.shape[: self.item_axes])
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.a.shape[self.item_axes : -2])
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Rows, depth and columns."""
+        return self.a.shape[-2], self.a.shape[-1], self.b.shape[-1]
+
+    def matrices(self, operand: Operand) -> Matrices:
+        return Matrices(operand, operand.walk(0, self.item_axes), operand.walk(self.item_axes, -2), *operand.strides[-2:])
+
+
+def multiply(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None = None) -> None:
+    """out = a @ b, summed over the terms. `out` is contiguous."""
+    if out.size == 0:
+        return
+    if factors.a.size == 0:
+        zero(plan, out)
+        return
+    factors = _simplified(factors, may_transpose=epilogue is None)
+    rows, depth, columns = factors.sizes
+    count = factors.items * factors.terms
+    moved = count * depth * (rows * factors.a.element.size + columns * factors.b.element.size) + out.nbytes
+    cycles = count * rows * depth * ceil_div(columns, out.element.lanes) // 2 + memory_cycles(moved) + 30 * count
+    if not epilogue and _is_small(factors, out.element):
+        _multiply_small(plan, factors, out, cycles)
+    else:
+        _multiply_blocks(plan, factors, out, epilogue, cycles)
+
+
+def _simplified(factors: Factors, may_transpose: bool) -> Factors:
+    """Items that share their b become rows, and terms become depth, where the strides allow."""
+    a, b, item_axes, _ = factors
+    rows, depth, columns = factors.sizes
+    a_row, a_step, b_row, b_step = *a.strides[-2:], *b.strides[-2:]
+    items = merge_axes(a.shape[:item_axes], a.strides[:item_axes], b.strides[:item_axes])
+    terms = merge_axes(a.shape[item_axes:-2], a.strides[item_axes:-2], b.strides[item_axes:-2])
+    if items and items[-1][2] == 0 and (rows == 1 or items[-1][1] == rows * a_row):
+        count, stride, _ = items.pop()
+        rows, a_row = rows * count, stride if rows == 1 else a_row
+    if terms and (depth == 1 or terms[-1][1:] == (depth * a_step, depth * b_row)):
+        count, *strides = terms.pop()
+        depth, (a_step, b_row) = depth * count, strides if depth == 1 else (a_step, b_row)
+    sizes, a_strides, b_strides = ([axis[field] for axis in items + terms] for field in range(3))
+    # An axis of one element counts as contiguous.
+    a = a.view((*sizes, rows, depth), (*a_strides, a_row, a_step if depth > 1 else 1))
+    b = b.view((*sizes, depth, columns), (*b_strides, b_row, b_step if columns > 1 else 1))
+    if may_transpose and columns == 1 and rows > 1:  # the result is a vector either way, and tiles are wide
+        a, b = b.swap_last(), a.swap_last()
+    return factors._replace(a=a, b=b, item_axes=len(items))
+
+
+def _prefers_dots(factors: Factors, element: Element) -> bool:
+    rows, depth, columns = factors.sizes
+    if factors.b_panel_stride or factors.b.strides[-2] != 1 or depth < 2 * element.lanes:
+        return False
+    # Folding a sum across its lanes must cost less than transposing b, or than the lanes that a narrow b wastes.
+    return rows <= min(depth // element.lanes, _FEW_ROWS) or (columns < element.lanes and factors.a.strides[-1] == 1)
+
+
+def _is_small(factors: Factors, element: Element) -> bool:
+    a, b, item_axes, _ = factors
+    _, depth, columns = factors.sizes
+    is_plain = a.element is b.element is element is element.wide and item_axes <= 1 and factors.terms == 1
+    fits = depth <= DEPTH and max(a.size // factors.items, depth * columns) * element.size <= _SMALL_BYTES
+    return is_plain and fits and not _prefers_dots(factors, element)
+
+
+def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> None:
+    a, b, item_axes, _ = factors
+    rows, depth, columns = factors.sizes
+    element, packs_b = out.element, b.strides[-1] != 1
+    b_size = depth * (round_up(columns, panel_width(element)) if packs_b else columns)
+    together = max(1, _SMALL_BYTES // ((rows * (depth + columns) + b_size) * element.size))
+    items = Items(together, a.strides[0] * item_axes, b.strides[0] * item_axes, rows * columns)
+    left, right = Left(a, *a.strides[-2:]), Right(b, b.strides[-2], 0)
+    job = SmallProducts(left, right, out, rows, columns, depth, items, int(packs_b), b.strides[-1])
+    plan.run(product.multiply_small, job, factors.items, cycles, scratch_bytes((element, packs_b * together * b_size)))
+
+
+def _even(count: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks of at most about `most`."""
+    return int(round_up(ceil_div(count, ceil_div(count, most)), multiple)) if count else 1
+
+
+def _blocks(job: Product, team: int, most_rows: int, most_columns: int, width: int) -> tuple[int, int]:
+    """Rows and columns of a unit: within the limits, and such that the team ends together."""
+    rows, columns = job.rows, job.columns
+    others = job.items * ceil_div(job.terms * ceil_div(job.depth, job.block_depth), job.part_steps) or job.items
+
+    def cost(block: tuple[int, int]) -> float:
+        """Of the busiest thread. Each unit also reads its rows of a and columns of b, and perhaps packs them."""
+        units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
+        height, span = min(block[0], rows), min(block[1], columns)
+        return float(ceil_div(units, team) * (height * span + (2 + 6 * job.packs_a) * height + (2 + 6 * job.packs_b) * span))
+
+    row_blocks, column_blocks = ceil_div(rows, most_rows), ceil_div(columns, most_columns)
+    extra = range(team) if team <= 4 else sorted({0, *(2**power - 1 for power in range(team.bit_length())), team - 1})
+    heights = {round_up(ceil_div(rows, row_blocks + more), tile.ROWS) for more in extra}
+    spans = {round_up(ceil_div(columns, column_blocks + more), width) for more in extra}
+    return min(((height, span) for height in sorted(heights, reverse=True) for span in sorted(spans, reverse=True)), key=cost)
+
+
+def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
+    wide = out.element.wide
+    rows, depth, columns = factors.sizes
+    a, b, width = factors.a, factors.b, panel_width(wide)
+    by_dots = _prefers_dots(factors, wide)
+    if by_dots and a.strides[-1] != 1:
+        by_dots = a.nbytes <= target.L2_BYTES
+        a = contiguous(plan, a) if by_dots else a
+    b_bytes = depth * columns * b.element.size
+    packs_a = not by_dots and (a.element is not wide or (a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > 4 * _SMALL_BYTES and columns > width))
+    packs_b, ahead = False, 0
+    most_rows = max(rows, 1) if out.element is wide else _MOST_ROWS
+    most_columns = max(width, target.L2_BYTES // 2 // (DEPTH * wide.size))
+    block_depth = _even(depth, DEPTH)
+    if by_dots:
+        block_depth, most_rows = _even(depth, _DOT_DEPTH, wide.lanes), STRIP
+    elif factors.b_panel_stride:
+        packs_b = b.element is not wide and rows > STRIP
+        ahead = 16 * width
+    elif b.strides[-1] != 1 or (rows > _FEW_ROWS and (b_bytes > 2 * _SMALL_BYTES or b.element is not wide)):
+        packs_b = True
+    elif b_bytes > 2 * _SMALL_BYTES and columns > 4 * width:
+        block_depth, most_columns, ahead = _STREAMED_DEPTH, 2 * _SMALL_BYTES // (rows * wide.size), 4 * width
+    if packs_b:
+        most_columns = max(most_columns, most_columns * DEPTH // 2 // block_depth)
+
+    steps = max(1, factors.terms * ceil_div(depth, block_depth))
+    parts = 1
+    if not epilogue and out.size <= _PARTED_OUTPUT:  # too small to share out, so the depth is
+        parts = max(1, min(factors.terms * depth * out.size // (_PART_DEPTH * 16), factors.terms * depth // _PART_DEPTH, _MOST_PARTS))
+    part_steps = ceil_div(steps, parts)
+    parts = ceil_div(steps, part_steps)
+    shares = plan.temporary((parts, out.size), wide) if parts > 1 else Operand.null(wide)
+    job = Product(
+        factors.matrices(a),
+        factors.matrices(b),
+        out,
+        factors.items,
+        factors.terms,
+        rows,
+        columns,
+        depth,
+        rows,
+        columns,
+        block_depth,
+        part_steps,
+        shares,
+        int(packs_a),
+        int(packs_b),
+        factors.b_panel_stride,
+        ahead,
+        epilogue,
+    )
+    block_rows, block_columns = _blocks(job, plan.team(cycles), most_rows, most_columns, width)
+    job = job._replace(block_rows=block_rows, block_columns=block_columns)
+    units = parts * job.items * ceil_div(rows, block_rows) * ceil_div(columns, block_columns)
+    kernel = product.multiply_by_dots if by_dots else product.multiply_blocks
+    plan.run(kernel, job, units, cycles, scratch_bytes(*product.scratch_pieces(job)))
+    if parts > 1:
+        sum_into(plan, shares, [0], out)

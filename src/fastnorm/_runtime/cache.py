@@ -1,0 +1,80 @@
+"""Machine code on disk: one file for each compiled variant.
+
+Numba's own cache misses edits in other files, mixes up variants and rewrites a shared index without a lock. Here the
+folder's name is a hash of all that the code depends on, and a file appears whole, by rename, behind a checksum.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import config
+
+from fastnorm._runtime import target
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def _stamp() -> str | None:
+    """A hash of the sources, the compiler and the CPU; None for an install without sources."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    compiler = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__, repr(config.OPT)
+    digest = hashlib.sha256(repr((compiler, object.__basicsize__, target.TRIPLE, target.CPU, target.FEATURES)).encode())
+    for source in sources:
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:20] if sources else None
+
+
+# Taken at import, so that an upgrade under a running process cannot file old code under the new name.
+_STAMP = _stamp()
+
+
+@functools.cache
+def folder() -> Path | None:
+    """Where this version's kernels are kept, if anywhere."""
+    root = config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if _STAMP is None or root.startswith("~"):
+        return None
+    return Path(root).absolute() / "fastnorm" / _STAMP
+
+
+def _path(name: str, variant: str) -> Path | None:
+    where = folder()
+    return where and where / f"{name}-{hashlib.sha256(variant.encode()).hexdigest()[:16]}.kernel"
+
+
+def _checksum(path: Path, payload: bytes) -> bytes:
+    return hashlib.sha256(f"{_STAMP}/{path.name}".encode() + payload).digest()
+
+
+def load(name: str, variant: str) -> bytes | None:
+    """What `save` stored, or None if it is absent or damaged."""
+    path = _path(name, variant)
+    if path is None:
+        return None
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+    return payload if checksum == _checksum(path, payload) else None
+
+
+def save(name: str, variant: str, payload: bytes) -> None:
+    """Store `payload` if the folder can be written: the cache only saves time."""
+    path = _path(name, variant)
+    if path is None:
+        return
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            draft = Path(staging, "draft")
+            draft.write_bytes(_checksum(path, payload) + payload)
+            draft.replace(path)

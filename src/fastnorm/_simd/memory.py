@@ -1,0 +1,225 @@
+"""Loads and stores. None assumes alignment, and none touches a byte outside the lanes that it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+
+from fastnorm._runtime import target
+from fastnorm._runtime.target import CACHE_LINE
+from fastnorm._simd.control import cases, loop, when
+from fastnorm._simd.element import BYTE, Element
+from fastnorm._simd.shuffle import iota, part
+from fastnorm._simd.value import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Int,
+    Value,
+    Var,
+    as_value,
+    bits_of,
+    builder,
+    call_llvm,
+    constant,
+    minimum,
+    round_up,
+    select,
+    shaped,
+    stack_slot,
+    type_suffix,
+)
+
+# A planner fills a job with operands and lists of integers; its kernel finds Pointers there.
+Data: TypeAlias = Any
+
+
+class Span(NamedTuple):
+    """`lanes` elements from index `at`, or only the first `count` of them (at least 1); the others load as zero."""
+
+    at: Int
+    lanes: int
+    count: Int = None
+    slot: int = 0  # its place in an unrolled loop
+    streaming: bool = False  # aligned, and stored past the caches
+
+    def moved(self, offset: Int) -> Span:
+        return self._replace(at=self.at + offset)
+
+    @property
+    def mask(self) -> Value:
+        return iota(self.lanes) < as_value(self.count).to(I32)
+
+    def keep(self, value: Value, spare: Any = 0) -> Value:
+        """`value`, with `spare` in the lanes past the count."""
+        return value if self.count is None else select(self.mask, value, spare)
+
+
+def spans(count: Int, lanes: int, unroll: int = 1, start: Int = 0) -> Iterator[Span]:
+    """Cover `count` elements: the body is emitted for the unrolled loop, for single vectors, and for the tail."""
+    unrolled, whole = start + (count & -(lanes * unroll)), start + (count & -lanes)
+    for at in loop(start, unrolled, lanes * unroll):
+        for slot in range(unroll):
+            yield Span(at + slot * lanes, lanes, slot=slot)
+    if unroll > 1:
+        for at in loop(unrolled, whole, lanes):
+            yield Span(at, lanes)
+    with when(count & (lanes - 1) != 0):
+        yield Span(whole, lanes, count & (lanes - 1), slot=unroll - 1)
+
+
+def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: int = 1) -> Iterator[Span]:
+    """`spans` for writing `out`. With `streaming`, its whole cache lines go to memory without being read first."""
+    size = out.element.size
+    line = max(CACHE_LINE // size, lanes)
+    head = (-out.address & (line * size - 1)) // size
+    streams = (as_value(streaming) != 0) & (out.address & (size - 1) == 0) & (head + line <= count)
+    done = Var(0)
+    with when(streams, likely=False):
+        for at in loop(0, head, lanes):
+            yield Span(at, lanes, minimum(head - at, lanes))
+        done.set(head + ((count - head) & -line))
+        for at in loop(head, done.get(), line):
+            for slot in range(line // lanes):
+                yield Span(at + slot * lanes, lanes, slot=slot, streaming=True)
+    yield from spans(count - done, lanes, unroll, done.get())
+
+
+def finish_streaming(streaming: Int) -> None:
+    """Streaming stores are not ordered with others until a fence."""
+    with when(as_value(streaming) != 0):
+        if target.IS_X86 and target.current is not target.NEON:
+            call_llvm("x86.sse.sfence", ir.VoidType())
+
+
+class Pointer:
+    """Elements in memory. Index it by an integer for a scalar, or by a `Span` for a vector."""
+
+    def __init__(self, node: Any, element: Element) -> None:
+        self.node, self.element = builder().bitcast(node, element.stored.as_pointer()), element
+
+    @classmethod
+    def at_address(cls, address: Int, element: Element) -> Pointer:
+        return cls(builder().inttoptr(as_value(address).node, element.stored.as_pointer()), element)
+
+    @classmethod
+    def on_stack(cls, element: Element, count: int) -> Pointer:
+        return cls(stack_slot(element.stored, count), element)
+
+    @property
+    def address(self) -> Value:
+        return Value(builder().ptrtoint(self.node, I64))
+
+    @property
+    def present(self) -> Value:
+        """An absent array is a null pointer."""
+        return self.address != 0
+
+    def view(self, element: Element) -> Pointer:
+        return Pointer(self.node, element)
+
+    def where(self, condition: Any, otherwise: Pointer) -> Pointer:
+        return Pointer(builder().select(as_value(condition).node, self.node, otherwise.node), self.element)
+
+    def __add__(self, offset: Int) -> Pointer:
+        return Pointer(builder().gep(self.node, [as_value(offset).node]), self.element)
+
+    def __getitem__(self, index: Any) -> Value:
+        return self.element.decode(self.stored(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.store(index, self.element.encode(as_value(value, self.element.kind)))
+
+    def get(self, index: Any, default: float) -> Value:
+        """`self[index]`, or `default` if the array is absent."""
+        value = Var(constant(default, self.element.kind, index.lanes if isinstance(index, Span) else 0))
+        with when(self.present):
+            value.set(self[index])
+        return value.get()
+
+    def stored(self, index: Any) -> Value:
+        """`self[index]` as memory holds it."""
+        if not isinstance(index, Span):
+            return (self + index)._load(0)
+        first = self + index.at
+        if index.count is None:
+            return first._load(index.lanes)
+        if self.element.stored == I16 and target.current.masked_loads and not target.current.mask_registers:
+            return first._load_by_pairs(index)
+        return first._masked_load(index.mask)
+
+    def store(self, index: Any, stored: Value) -> None:
+        if not isinstance(index, Span):
+            (self + index)._store(stored)
+            return
+        first, stored = self + index.at, stored.splat(index.lanes)
+        if index.count is None:
+            first._store(stored, index.streaming)
+        elif target.current.mask_registers:
+            name = f"masked.store.{type_suffix(stored.type)}.p0"
+            call_llvm(name, ir.VoidType(), stored.node, first._typed(index.lanes), I32(1), index.mask.node)
+        else:
+            for whole in cases(as_value(index.count) == index.lanes):
+                first._store(stored) if whole else first._store_by_halves(stored, as_value(index.count))
+
+    def masked(self, mask: Value) -> Value:
+        """The first elements, with zeros where `mask` is false."""
+        return self.element.decode(self._masked_load(mask))
+
+    def prefetch(self, offset: Int = 0, write: bool = False) -> None:
+        """Ask for a cache line. Any address is safe."""
+        line = builder().bitcast((self + offset).node, I8.as_pointer())
+        call_llvm("prefetch.p0", ir.VoidType(), line, I32(int(write)), I32(3), I32(1))
+
+    def _typed(self, lanes: int) -> Any:
+        return builder().bitcast(self.node, shaped(self.element.stored, lanes).as_pointer())
+
+    def _load(self, lanes: int) -> Value:
+        return Value(builder().load(self._typed(lanes), align=1))
+
+    def _store(self, stored: Value, streaming: bool = False) -> None:
+        alignment = stored.lanes * bits_of(stored.kind) // 8 if streaming else 1
+        instruction = builder().store(stored.node, self._typed(stored.lanes), align=alignment)
+        if streaming:
+            instruction.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
+    def _masked_load(self, mask: Value, stored: Any = None) -> Value:
+        vector = shaped(stored or self.element.stored, mask.lanes)
+        arguments = builder().bitcast(self.node, vector.as_pointer()), I32(1), mask.node, ir.Constant(vector, None)
+        return Value(call_llvm(f"masked.load.{type_suffix(vector)}.p0", vector, *arguments))
+
+    def _load_by_pairs(self, span: Span) -> Value:
+        """AVX2 masks no load of 16 bits."""
+        count = as_value(span.count)
+        pairs = self._masked_load(iota(span.lanes // 2) < (count >> 1).to(I32), I32).view(I16)
+        return select(iota(span.lanes, I16) == (count - 1).to(I16), (self + (count - 1))._load(0), pairs)
+
+    def _store_by_halves(self, stored: Value, count: Value) -> None:
+        """AVX2's masked store is microcoded on AMD, and other CPUs have none."""
+        while stored.lanes > 1:
+            half = stored.lanes // 2
+            rest = Var(part(stored, 0, half))
+            with when(count & half != 0):
+                (self + (count & -stored.lanes))._store(rest.get())
+                rest.set(part(stored, half, half))
+            stored = rest.get()
+
+
+class Scratch:
+    """Hands out a thread's scratch memory in pieces that start on cache lines."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._next = start.view(BYTE)
+
+    def take(self, element: Element, count: Int) -> Pointer:
+        piece = self._next.view(element)
+        self._next += round_up(count * element.size, CACHE_LINE)
+        return piece
+
+
+def scratch_bytes(*pieces: tuple[Element, int]) -> int:
+    """The memory that a `Scratch` needs to hand out these pieces."""
+    return sum(round_up(count * element.size, CACHE_LINE) for element, count in pieces)
