@@ -1,7 +1,10 @@
 """Fast CPU kernels for neural networks behind a NumPy-style API, compiled by Numba."""
 
 from fastnorm import reference
+from fastnorm._ops import overloads as _overloads  # noqa: F401
 from fastnorm._ops.activation import gelu, silu, softmax, swiglu
+from fastnorm._ops.attention import attention
+from fastnorm._ops.conv import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
 from fastnorm._ops.dropout import dropout, dropout_backward, pack_mask, unpack_mask
 from fastnorm._ops.linear import linear
 from fastnorm._ops.matmul import matmul, matmul_backward
@@ -17,6 +20,52 @@ from fastnorm._ops.norm import (
     rms_norm_backward,
 )
 from fastnorm._ops.packed_weight import PackedWeight, pack_weight
-from fastnorm._ops.reduce import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward  # noqa: A004
+from fastnorm._ops.reduce import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.rope import rope
+from fastnorm._ops.warmup import warmup
+from fastnorm._runtime.config import VERSION as _VERSION
+from fastnorm._runtime.config import show_config
 from fastnorm._runtime.threads import get_num_threads, num_threads, set_num_threads
+
+__version__ = _VERSION
+__all__ = [
+    "PackedWeight",
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "broadcast_to",
+    "broadcast_to_backward",
+    "conv3d",
+    "conv3d_backward",
+    "conv_transpose3d",
+    "conv_transpose3d_backward",
+    "deep_norm",
+    "deep_norm_backward",
+    "dropout",
+    "dropout_backward",
+    "gelu",
+    "get_num_threads",
+    "group_norm",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear",
+    "matmul",
+    "matmul_backward",
+    "mean",
+    "mean_backward",
+    "num_threads",
+    "pack_mask",
+    "pack_weight",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "set_num_threads",
+    "show_config",
+    "silu",
+    "softmax",
+    "sum",
+    "sum_backward",
+    "swiglu",
+    "unpack_mask",
+    "warmup",
+]

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
-from fastnorm._simd.tile import panel_width
-from fastnorm._simd.value import Int, minimum
+from fastnorm._simd.tile import Block, panel_width
+from fastnorm._simd.value import Int, ceil_div, minimum
 
 
 class View(NamedTuple):
@@ -26,18 +28,25 @@ class View(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """m[i, j] = data[i * row_stride + j // panel_width * panel_stride + j % panel_width], with room for whole vectors.
-
-    With a panel stride of one panel's width, that is a plain row-major matrix.
-    """
+    """m[i, j] = data[i * row_stride + j // panel_width * panel_stride + j % panel_width], with room for whole vectors."""
 
     data: Pointer
     row_stride: Int
     panel_stride: Int
 
+    @classmethod
+    def plain(cls, block: Block) -> "Panels":
+        return cls(*block, panel_width(block.data.element))
+
     def column(self, j: Int) -> Pointer:
         panel, within = divmod(j, panel_width(self.data.element))
         return self.data + (panel * self.panel_stride + within)
+
+
+def padded(count: Int, element: Element) -> Int:
+    """An odd number of cache lines, so that rows this far apart fall in different sets."""
+    line = CACHE_LINE // element.size
+    return (ceil_div(count, line) | 1) * line
 
 
 @outlined

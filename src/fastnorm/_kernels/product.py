@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastnorm._kernels.elementwise import ACTIVATIONS
-from fastnorm._kernels.pack import Panels, View, pack
+from fastnorm._kernels.pack import Panels, View, pack, padded
 from fastnorm._kernels.rows import Walk
-from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, cases, loop, switch, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
+from fastnorm._simd.memory import Data, Pointer, Scratch, spans
 from fastnorm._simd.tile import Block, Items, Left, Lines, Right, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, minimum, round_up, select, unravel
 
+DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
 STRIP = 4 * tile.ROWS  # rows of a that are packed, multiplied and finished together
 
 
@@ -61,12 +61,6 @@ class Product(NamedTuple):
     epilogue: Epilogue | None = None
 
 
-def padded(count: Int, element: Element) -> Int:
-    """An odd number of cache lines, so that rows this far apart fall in different sets."""
-    line = CACHE_LINE // element.size
-    return (ceil_div(count, line) | 1) * line
-
-
 def scratch_pieces(job: Product) -> list[tuple[Element, Int]]:
     """The packed a, the packed b, and the sums of a 16-bit output."""
     wide = job.out.element.wide
@@ -105,10 +99,10 @@ def _steps(job: Product, start: Int, stop: Int, narrow_sums: Pointer) -> Iterato
         if job.out.element is not wide:
             sums = Block(narrow_sums, padded(job.block_columns, wide))
         share = Block(job.parts, job.columns).at(part * job.items * job.rows + row, j)
-        sums = Block(share.data.where(job.parts.present, sums.data), select(job.parts.present, job.columns, sums.row_stride))
-        bias = Pointer.at_address(0, wide)
-        if job.epilogue:
-            bias = (job.epilogue.bias + j).where(job.epilogue.bias.present, bias)
+        sums = Block(
+            share.data.where(job.parts.present, sums.data), select(job.parts.present, job.columns, sums.row_stride)
+        )
+        bias = (job.epilogue.bias + j).only_if(job.epilogue.bias.present) if job.epilogue else Pointer.null(wide)
         first, end = part * job.part_steps, minimum((part + 1) * job.part_steps, job.terms * depth_blocks)
         for step in loop(first, end):
             term, block = divmod(step, depth_blocks)
@@ -160,11 +154,13 @@ def _left(job: Product, a: View, rows: Int, depth: Int, buffer: Pointer) -> Left
     wide = buffer.element
     packed = Left(buffer, padded(job.block_depth, wide), 1)
     with when(job.packs_a != 0):
-        pack(rows, depth, a, Panels(buffer, packed.row_stride, panel_width(wide)))
+        pack(rows, depth, a, Panels.plain(Block(buffer, packed.row_stride)))
     if a.data.element is not wide:
         return packed
     in_place = job.packs_a == 0
-    return Left(a.data.where(in_place, buffer), select(in_place, a.row_stride, packed.row_stride), select(in_place, a.step, 1))
+    return Left(
+        a.data.where(in_place, buffer), select(in_place, a.row_stride, packed.row_stride), select(in_place, a.step, 1)
+    )
 
 
 def _rights(job: Product, step: _Step, buffer: Pointer) -> Iterator[Right]:
@@ -177,7 +173,9 @@ def _rights(job: Product, step: _Step, buffer: Pointer) -> Iterator[Right]:
         run = select(job.b_panel_stride == 0, step.columns, width)
         for j, count in blocks(0, step.columns, run):
             source = b._replace(data=b.data + j // width * job.b_panel_stride)
-            pack(step.depth, count, source, Panels(buffer + j // width * packed.panel_stride, width, packed.panel_stride))
+            pack(
+                step.depth, count, source, Panels(buffer + j // width * packed.panel_stride, width, packed.panel_stride)
+            )
     if b.data.element is wide:
         chosen = (select(job.packs_b == 0, mine, other) for mine, other in zip(in_place[1:4], packed[1:4], strict=True))
         yield Right(b.data.where(job.packs_b == 0, buffer), *chosen)
@@ -204,7 +202,9 @@ def multiply_by_dots(job: Product, start: Int, stop: Int, scratch: Scratch) -> N
         # With several tiles of rows, each few rows of b serve them all from the first-level cache.
         for j, columns in blocks(0, step.columns, select(step.rows > tile.dot_rows(), tile.DOT_COLUMNS, step.columns)):
             b = step.b.at(0, j)
-            products = tile.dot_tiles(step.rows, columns, Lines(step.depth), a, lambda n: b.at(0, n).data, narrow_sums.element)  # noqa: B023
+            products = tile.dot_tiles(
+                step.rows, columns, Lines(step.depth), a, lambda n: b.at(0, n).data, narrow_sums.element
+            )
             for i, span, product in products:
                 total = Var(product)
                 with when(step.addend.data.present):

@@ -92,7 +92,9 @@ def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
             out[0] = total / divisor
 
 
-def _add_rows(x: Rows, first: Int, end: Int, column: Int, count: Int, sums: Pointer, buffer: Pointer, shrink: float) -> None:
+def _add_rows(
+    x: Rows, first: Int, end: Int, column: Int, count: Int, sums: Pointer, buffer: Pointer, shrink: float
+) -> None:
     lanes = x.data.element.lanes
     fill(sums, count + lanes)
     row = Var(first)
@@ -124,7 +126,9 @@ def sum_down(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
             _add_rows(x, *extent, retried, buffer, _SHRINK)
             for at in loop(0, count, whole.lanes):
                 total = sums[whole.moved(at)]
-                sums[whole.moved(at)] = select(is_finite(total), total, retried[whole.moved(at)] * (job.scale / _SHRINK))
+                sums[whole.moved(at)] = select(
+                    is_finite(total), total, retried[whole.moved(at)] * (job.scale / _SHRINK)
+                )
         period = count // job.repeats
         for at in loop(period, count, period):
             for index in loop(period):

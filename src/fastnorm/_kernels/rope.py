@@ -25,7 +25,9 @@ def rotate(job: Rope, start: Int, stop: Int, scratch: Scratch) -> None:
     buffers = [source.buffer(scratch, count) for source, count in sources]
     for interleaved in cases(job.interleaved != 0):
         for row in loop(start, stop):
-            x, cosines, sines = (source.row(row, n, buffer) for (source, n), buffer in zip(sources, buffers, strict=True))
+            x, cosines, sines = (
+                source.row(row, n, buffer) for (source, n), buffer in zip(sources, buffers, strict=True)
+            )
             out = job.out + job.out_walk.offset(row)
             for span in spans(job.pairs, lanes):
                 both = Span(2 * span.at, 2 * lanes, None if span.count is None else 2 * span.count)

@@ -42,7 +42,9 @@ def _apply(plan: Plan, x: Operand, mask: Operand, scale: float, result: Operand)
         plan.run(kernels.apply_mask, job, x.size, steps.row_cycles(x, out), scratch, steps.ELEMENT_ALIGN)
 
 
-def _plan_forward(plan: Plan, x: Operand, key: Operand, out: Operand | None = None, *, p: Any) -> tuple[Operand, Operand]:
+def _plan_forward(
+    plan: Plan, x: Operand, key: Operand, out: Operand | None = None, *, p: Any
+) -> tuple[Operand, Operand]:
     p = real("p", p)
     if not 0 <= p <= 1:
         raise ValueError(f"p is {p}, expected a probability from 0 to 1")
@@ -82,7 +84,9 @@ _forward = operation(_plan_forward)
 _backward = operation(_plan_backward)
 
 
-def dropout(x: ArrayLike, p: float = 0.5, *, rng: Any = None, out: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+def dropout(
+    x: ArrayLike, p: float = 0.5, *, rng: Any = None, out: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Zero each element with probability `p`, and scale the others by ``1 / (1 - p)``.
 
     It multiplies: a dropped inf gives NaN, and a dropped negative number -0.

@@ -17,7 +17,7 @@ Axes: TypeAlias = int | Sequence[int]
 Outs: TypeAlias = Sequence[np.ndarray | None] | None
 
 
-class ForNumPy(TypeError):  # noqa: N818
+class ForNumPy(TypeError):
     """A type that the kernels do not serve. `matmul`, `sum` and `mean` catch it, and ask NumPy."""
 
 
@@ -63,7 +63,9 @@ def as_mask(thing: Any) -> np.ndarray:
     """An array of a type that a planner can look at, and then accept or refuse."""
     array = as_array("mask", thing)
     if array.dtype not in ELEMENTS:
-        raise TypeError(f"mask has type {array.dtype}, expected bool, or uint8 bits for dropout, or floats for attention")
+        raise TypeError(
+            f"mask has type {array.dtype}, expected bool, or uint8 bits for dropout, or floats for attention"
+        )
     return array
 
 
@@ -133,7 +135,9 @@ def real(name: str, value: Any) -> float:
 def finite(name: str, value: Any, least: float = -math.inf) -> float:
     number = real(name, value)
     if not math.isfinite(number) or number < least:
-        raise ValueError(f"{name} is {number}, expected a finite number" + f" of at least {least}" * (least > -math.inf))
+        raise ValueError(
+            f"{name} is {number}, expected a finite number" + f" of at least {least}" * (least > -math.inf)
+        )
     return number
 
 

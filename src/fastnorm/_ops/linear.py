@@ -76,7 +76,9 @@ def _plan(
     if residual and residual.step(-1) != 1:
         residual = contiguous(plan, residual)
     residual = residual or Operand.null(x.element)
-    epilogue = Epilogue(parameter(plan, bias, x.element), _ACTIVATIONS.index(activation), residual, residual.walk(0, -1))
+    epilogue = Epilogue(
+        parameter(plan, bias, x.element), _ACTIVATIONS.index(activation), residual, residual.walk(0, -1)
+    )
     left = x.expand(0) if x.ndim == 1 else x
     factors = Factors(left, right.broadcast_to(left.shape[:-2] + right.shape), left.ndim - 2, panel_stride)
     multiply(plan, factors, plan.dense(y), epilogue)

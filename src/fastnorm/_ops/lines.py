@@ -39,7 +39,9 @@ class Layout:
         x = x.transpose(self._order) if self._order else x
         if x.step(self._first, self._end) is None or x.step(self._end) != 1:
             x = contiguous(self._plan, x)
-        source = Planes(x, x.walk(0, self._first), x.step(self._first, self._end)) if self.width else x.rows(self._first)
+        source = (
+            Planes(x, x.walk(0, self._first), x.step(self._first, self._end)) if self.width else x.rows(self._first)
+        )
         self._inputs.append(source)
         self._bytes += x.nbytes
         return source

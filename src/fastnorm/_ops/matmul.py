@@ -44,7 +44,9 @@ def _stacked(matrices: Operand, batch: Shape) -> Operand:
     return matrices.broadcast_to(batch + matrices.shape[-2:])
 
 
-def _plan_forward(plan: Plan, a: Operand, b: Operand, out: Operand | None = None, *, transpose_a: bool, transpose_b: bool) -> Operand:
+def _plan_forward(
+    plan: Plan, a: Operand, b: Operand, out: Operand | None = None, *, transpose_a: bool, transpose_b: bool
+) -> Operand:
     left, right, batch, shape = _as_matrices(a, b, transpose_a, transpose_b)
     if out and out.shape != shape and (out.ndim > len(shape) or 1 in shape or out.size == 1):
         raise ForNumPy("out may broadcast")
@@ -86,7 +88,10 @@ def _plan_backward(
     dy = dy.expand(len(batch)) if a.ndim == 1 else dy
     dy = dy.expand(dy.ndim) if b.ndim == 1 else dy
     da, db = gradient(plan, needs[0], out_a, a.shape, a.element), gradient(plan, needs[1], out_b, b.shape, b.element)
-    for result, (first, second), is_transposed in (da, (dy, right.swap_last()), transpose_a), (db, (left.swap_last(), dy), transpose_b):
+    for result, (first, second), is_transposed in (
+        (da, (dy, right.swap_last()), transpose_a),
+        (db, (left.swap_last(), dy), transpose_b),
+    ):
         if result:
             pair = (second.swap_last(), first.swap_last()) if is_transposed else (first, second)
             _product_summed_to(plan, *pair, batch, result.shape[:-2], result)

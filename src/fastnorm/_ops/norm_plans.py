@@ -164,7 +164,10 @@ def plan_norm_backward(
     like_weight = (weight.shape, weight.element) if weight else (layout.sizes, x.element)
     dx = gradient(plan, needs[0], out_x, x.shape, x.element)
     dgx = gx and gradient(plan, needs[1], out_gx, x.shape, gx.element)
-    dweight, dbias = gradient(plan, needs[-2], out_weight, *like_weight), gradient(plan, needs[-1], out_bias, *like_weight)
+    dweight, dbias = (
+        gradient(plan, needs[-2], out_weight, *like_weight),
+        gradient(plan, needs[-1], out_bias, *like_weight),
+    )
     results = (dx, dgx, dweight, dbias) if gx else (dx, dweight, dbias)
     if x.size == 0 or not any(results):
         for result in filter(None, results):

@@ -25,7 +25,7 @@ def merge_axes(shape: Iterable[int], *strides: Iterable[int]) -> list[Shape]:
         if size == 1:
             continue
         if axes and all(outer == size * step for outer, step in zip(axes[-1][1:], steps, strict=True)):
-            size *= axes.pop()[0]  # noqa: PLW2901
+            size *= axes.pop()[0]
         axes.append((size, *steps))
     return axes
 
@@ -67,7 +67,9 @@ class Operand:
     @property
     def extent(self) -> tuple[int, int]:
         """Its first byte and the one past its last."""
-        reaches = [(size - 1) * stride * self.element.size for size, stride in zip(self.shape, self.strides, strict=True)]
+        reaches = [
+            (size - 1) * stride * self.element.size for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return self.offset + low, self.offset + high + self.element.size
 
@@ -115,4 +117,6 @@ class Operand:
 
 
 def can_broadcast(small: Shape, large: Shape) -> bool:
-    return len(small) <= len(large) and all(size in (1, full) for size, full in zip(small[::-1], large[::-1], strict=False))
+    return len(small) <= len(large) and all(
+        size in (1, full) for size, full in zip(small[::-1], large[::-1], strict=False)
+    )

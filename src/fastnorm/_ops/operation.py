@@ -128,7 +128,9 @@ class _Signature:
         assert everything is not None
         results = compiled.pick(everything)
         for index in self._outs:
-            if any(arrays[index] is result is not None for result in (results if type(results) is tuple else [results])):
+            if any(
+                arrays[index] is result is not None for result in (results if type(results) is tuple else [results])
+            ):
                 np.copyto(given[index], everything[index])
         return compiled.pick((*given, *everything[len(given) :]))
 

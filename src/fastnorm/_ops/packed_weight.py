@@ -73,7 +73,12 @@ class PackedWeight:
 
     def __getstate__(self) -> tuple[Any, ...]:
         size = self.dtype.itemsize
-        return _FORMAT, self.dtype.name, self.shape, self.unpack().view(f"u{size}").astype(f"<u{size}", copy=False).tobytes()
+        return (
+            _FORMAT,
+            self.dtype.name,
+            self.shape,
+            self.unpack().view(f"u{size}").astype(f"<u{size}", copy=False).tobytes(),
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] != _FORMAT:

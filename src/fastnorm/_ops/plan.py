@@ -97,7 +97,9 @@ class Plan:
         """The threads that work of about this many cycles deserves."""
         return max(1, min(self.threads, cycles // _CYCLES_PER_THREAD))
 
-    def run(self, kernel: Kernel, job: tuple[Any, ...], units: int, cycles: int, scratch: int = 0, align: int = 1) -> None:
+    def run(
+        self, kernel: Kernel, job: tuple[Any, ...], units: int, cycles: int, scratch: int = 0, align: int = 1
+    ) -> None:
         """Add a step. Threads split its units at multiples of `align`, and each has `scratch` bytes."""
         if units == 0:
             return

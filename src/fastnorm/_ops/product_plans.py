@@ -7,10 +7,10 @@ import math
 from typing import NamedTuple
 
 from fastnorm._kernels import product
-from fastnorm._kernels.product import STRIP, Epilogue, Matrices, Product, SmallProducts
+from fastnorm._kernels.product import DEPTH, STRIP, Epilogue, Matrices, Product, SmallProducts
 from fastnorm._ops.operand import Operand, merge_axes
 from fastnorm._ops.plan import Plan, memory_cycles
-from fastnorm._ops.steps import contiguous, zero
+from fastnorm._ops.steps import contiguous, even_block, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
 from fastnorm._simd import tile
@@ -19,7 +19,6 @@ from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.tile import Items, Left, Right, panel_width
 from fastnorm._simd.value import ceil_div, round_up
 
-DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
 _DOT_DEPTH = 2048  # the lanes split it further
 _STREAMED_DEPTH = 16  # rows of a large b that few rows of a read side by side: what the prefetchers can follow
 _FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
@@ -50,7 +49,9 @@ class Factors(NamedTuple):
         return self.a.shape[-2], self.a.shape[-1], self.b.shape[-1]
 
     def matrices(self, operand: Operand) -> Matrices:
-        return Matrices(operand, operand.walk(0, self.item_axes), operand.walk(self.item_axes, -2), *operand.strides[-2:])
+        return Matrices(
+            operand, operand.walk(0, self.item_axes), operand.walk(self.item_axes, -2), *operand.strides[-2:]
+        )
 
 
 def multiply(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None = None) -> None:
@@ -121,11 +122,6 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(product.multiply_small, job, factors.items, cycles, scratch_bytes((element, packs_b * together * b_size)))
 
 
-def _even(count: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal blocks of at most about `most`."""
-    return int(round_up(ceil_div(count, ceil_div(count, most)), multiple)) if count else 1
-
-
 def _blocks(job: Product, team: int, most_rows: int, most_columns: int, width: int) -> tuple[int, int]:
     """Rows and columns of a unit: within the limits, and such that the team ends together."""
     rows, columns = job.rows, job.columns
@@ -135,13 +131,17 @@ def _blocks(job: Product, team: int, most_rows: int, most_columns: int, width: i
         """Of the busiest thread. Each unit also reads its rows of a and columns of b, and perhaps packs them."""
         units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         height, span = min(block[0], rows), min(block[1], columns)
-        return float(ceil_div(units, team) * (height * span + (2 + 6 * job.packs_a) * height + (2 + 6 * job.packs_b) * span))
+        return float(
+            ceil_div(units, team) * (height * span + (2 + 6 * job.packs_a) * height + (2 + 6 * job.packs_b) * span)
+        )
 
     row_blocks, column_blocks = ceil_div(rows, most_rows), ceil_div(columns, most_columns)
     extra = range(team) if team <= 4 else sorted({0, *(2**power - 1 for power in range(team.bit_length())), team - 1})
     heights = {round_up(ceil_div(rows, row_blocks + more), tile.ROWS) for more in extra}
     spans = {round_up(ceil_div(columns, column_blocks + more), width) for more in extra}
-    return min(((height, span) for height in sorted(heights, reverse=True) for span in sorted(spans, reverse=True)), key=cost)
+    return min(
+        ((height, span) for height in sorted(heights, reverse=True) for span in sorted(spans, reverse=True)), key=cost
+    )
 
 
 def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
@@ -153,13 +153,16 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         by_dots = a.nbytes <= target.L2_BYTES
         a = contiguous(plan, a) if by_dots else a
     b_bytes = depth * columns * b.element.size
-    packs_a = not by_dots and (a.element is not wide or (a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > 4 * _SMALL_BYTES and columns > width))
+    packs_a = not by_dots and (
+        a.element is not wide
+        or (a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > 4 * _SMALL_BYTES and columns > width)
+    )
     packs_b, ahead = False, 0
     most_rows = max(rows, 1) if out.element is wide else _MOST_ROWS
     most_columns = max(width, target.L2_BYTES // 2 // (DEPTH * wide.size))
-    block_depth = _even(depth, DEPTH)
+    block_depth = even_block(depth, DEPTH)
     if by_dots:
-        block_depth, most_rows = _even(depth, _DOT_DEPTH, wide.lanes), STRIP
+        block_depth, most_rows = even_block(depth, _DOT_DEPTH, wide.lanes), STRIP
     elif factors.b_panel_stride:
         packs_b = b.element is not wide and rows > STRIP
         ahead = 16 * width
@@ -173,7 +176,14 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
     steps = max(1, factors.terms * ceil_div(depth, block_depth))
     parts = 1
     if not epilogue and out.size <= _PARTED_OUTPUT:  # too small to share out, so the depth is
-        parts = max(1, min(factors.terms * depth * out.size // (_PART_DEPTH * 16), factors.terms * depth // _PART_DEPTH, _MOST_PARTS))
+        parts = max(
+            1,
+            min(
+                factors.terms * depth * out.size // (_PART_DEPTH * 16),
+                factors.terms * depth // _PART_DEPTH,
+                _MOST_PARTS,
+            ),
+        )
     part_steps = ceil_div(steps, parts)
     parts = ceil_div(steps, part_steps)
     shares = plan.temporary((parts, out.size), wide) if parts > 1 else Operand.null(wide)

@@ -26,14 +26,18 @@ def _divisor(shape: Shape, axes: Shape, average: bool) -> float:
     return float(math.prod(shape[axis] for axis in axes)) if average else 1.0
 
 
-def _plan_reduction(plan: Plan, x: Operand, out: Operand | None = None, *, axis: Any, keepdims: bool, average: bool) -> Operand:
+def _plan_reduction(
+    plan: Plan, x: Operand, out: Operand | None = None, *, axis: Any, keepdims: bool, average: bool
+) -> Operand:
     axes = _axes(axis, x.ndim, average)
     result = plan.result("out", out, _reduced_shape(x.shape, axes, keepdims), x.element)
     sum_into(plan, x, axes, plan.dense(result), _divisor(x.shape, axes, average))
     return result
 
 
-def _plan_spread(plan: Plan, dy: Operand, out: Operand | None = None, *, shape: Any, axis: Any, average: bool) -> Operand:
+def _plan_spread(
+    plan: Plan, dy: Operand, out: Operand | None = None, *, shape: Any, axis: Any, average: bool
+) -> Operand:
     shape = shape_of(shape)
     axes = _axes(axis, len(shape), average)
     kept, dropped = (_reduced_shape(shape, axes, keepdims) for keepdims in (True, False))
@@ -74,7 +78,14 @@ def _reduction(average: bool, x: ArrayLike, axis: Any, keepdims: bool, out: Any,
     return (np.mean if average else np.sum)(x, axis, keepdims=keepdims, out=out, **numpy_keywords)
 
 
-def sum(x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: np.ndarray | None = None, **numpy_keywords: Any) -> Any:  # noqa: A001
+def sum(
+    x: ArrayLike,
+    axis: Axes | None = None,
+    *,
+    keepdims: bool = False,
+    out: np.ndarray | None = None,
+    **numpy_keywords: Any,
+) -> Any:
     """Sum over the given axes, as `numpy.sum` does, with partial sums kept in float64.
 
     Parameters
@@ -103,7 +114,14 @@ def sum(x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: 
     return _reduction(False, x, axis, keepdims, out, numpy_keywords)
 
 
-def mean(x: ArrayLike, axis: Axes | None = None, *, keepdims: bool = False, out: np.ndarray | None = None, **numpy_keywords: Any) -> Any:
+def mean(
+    x: ArrayLike,
+    axis: Axes | None = None,
+    *,
+    keepdims: bool = False,
+    out: np.ndarray | None = None,
+    **numpy_keywords: Any,
+) -> Any:
     """Average over the given axes, as `numpy.mean` does. The mean of nothing is NaN.
 
     Parameters

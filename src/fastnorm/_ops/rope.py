@@ -12,7 +12,9 @@ from fastnorm._ops.steps import gather_bytes
 _CYCLES_PER_ROW = 40
 
 
-def _plan(plan: Plan, x: Operand, cos: Operand, sin: Operand, out: Operand | None = None, *, interleaved: bool) -> Operand:
+def _plan(
+    plan: Plan, x: Operand, cos: Operand, sin: Operand, out: Operand | None = None, *, interleaved: bool
+) -> Operand:
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {x.shape}, expected (..., T, E) with an even E")
     pairs = x.shape[-1] // 2
@@ -33,7 +35,9 @@ def _plan(plan: Plan, x: Operand, cos: Operand, sin: Operand, out: Operand | Non
 _rope = operation(_plan)
 
 
-def rope(x: ArrayLike, cos: ArrayLike, sin: ArrayLike, *, interleaved: bool = False, out: np.ndarray | None = None) -> np.ndarray:
+def rope(
+    x: ArrayLike, cos: ArrayLike, sin: ArrayLike, *, interleaved: bool = False, out: np.ndarray | None = None
+) -> np.ndarray:
     """Rotate pairs of features: ``(a, b)`` becomes ``(a cos - b sin, b cos + a sin)``.
 
     Parameters

@@ -9,6 +9,7 @@ from fastnorm._ops.operand import Operand, Shape, merge_axes
 from fastnorm._ops.plan import Plan, memory_cycles, streams
 from fastnorm._simd.element import Element
 from fastnorm._simd.memory import scratch_bytes
+from fastnorm._simd.value import ceil_div, round_up
 
 ELEMENT_ALIGN = 256  # threads split elements at whole vectors, cache lines and mask bytes
 _CYCLES_PER_ROW = 30
@@ -18,6 +19,11 @@ def check_like(x: Operand, **operands: Operand | None) -> None:
     for name, operand in operands.items():
         if operand and operand.shape != x.shape:
             raise ValueError(f"{name} has shape {operand.shape}, expected {x.shape}")
+
+
+def even_block(count: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks of at most about `most`."""
+    return int(round_up(ceil_div(count, ceil_div(count, most)), multiple)) if count else 1
 
 
 def as_rows(*operands: Operand) -> list[Operand]:
@@ -75,7 +81,9 @@ def gradient(plan: Plan, needed: bool, out: Operand | None, shape: Shape, elemen
     return plan.result("out", out, shape, element) if needed else None
 
 
-def map_elements(plan: Plan, formula: str, sources: Sequence[Operand], result: Operand, cycles: float, factor: float = 1.0) -> None:
+def map_elements(
+    plan: Plan, formula: str, sources: Sequence[Operand], result: Operand, cycles: float, factor: float = 1.0
+) -> None:
     """result = formula(*sources), which takes about `cycles` for each element. The sources broadcast."""
     if result.size == 0:
         return

@@ -29,7 +29,6 @@ from fastnorm._simd.value import (
     round_up,
     select,
     shaped,
-    stack_slot,
     type_suffix,
 )
 
@@ -106,8 +105,8 @@ class Pointer:
         return cls(builder().inttoptr(as_value(address).node, element.stored.as_pointer()), element)
 
     @classmethod
-    def on_stack(cls, element: Element, count: int) -> Pointer:
-        return cls(stack_slot(element.stored, count), element)
+    def null(cls, element: Element) -> Pointer:
+        return cls.at_address(0, element)
 
     @property
     def address(self) -> Value:
@@ -123,6 +122,9 @@ class Pointer:
 
     def where(self, condition: Any, otherwise: Pointer) -> Pointer:
         return Pointer(builder().select(as_value(condition).node, self.node, otherwise.node), self.element)
+
+    def only_if(self, condition: Any) -> Pointer:
+        return self.where(condition, Pointer.null(self.element))
 
     def __add__(self, offset: Int) -> Pointer:
         return Pointer(builder().gep(self.node, [as_value(offset).node]), self.element)

@@ -14,7 +14,9 @@ def _multiply(words: Value, factor: int) -> tuple[Value, Value]:
     """The high and the low halves of the 64-bit products."""
     pairs, lanes = words.view(I64), words.lanes
     even, odd = (((pairs & 0xFFFFFFFF) * factor).view(I32), ((pairs >> 32) * factor).view(I32))
-    high, low = (shuffle(even, odd, (lane // 2 * 2 + half + lane % 2 * lanes for lane in range(lanes))) for half in (1, 0))
+    high, low = (
+        shuffle(even, odd, (lane // 2 * 2 + half + lane % 2 * lanes for lane in range(lanes))) for half in (1, 0)
+    )
     return high, low
 
 

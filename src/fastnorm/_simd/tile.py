@@ -51,7 +51,8 @@ class Right(NamedTuple):
     row_stride: Int
     panel_stride: Int
     ahead: Int = None  # how far beyond each row to prefetch, if at all
-    offsets: Pointer | None = None  # if given, row k starts at offsets[k]; b and c have room for whole vectors
+    offsets: Pointer | None = None  # if given, row k starts at offsets[k]
+    padded: bool = False  # b and c have room for whole vectors
 
 
 class Block(NamedTuple):
@@ -131,9 +132,9 @@ def multiply(
     """c = a @ b + addend, in c's type. The addend may be null, c itself, or one row with a stride of 0."""
     element = c.data.element
     for i, height in _row_tiles(rows):
-        for j, spans_ in _column_tiles(columns, height, element, padded=b.offsets is not None):
+        for j, spans_ in _column_tiles(columns, height, element, b.padded):
             a_start, b_start = a.data + i * a.row_stride, b.data + j // panel_width(element) * b.panel_stride
-            tile_addend = addend and addend._replace(data=addend.at(i, j).data.where(addend.data.present, addend.data))
+            tile_addend = addend and addend._replace(data=addend.at(i, j).data.only_if(addend.data.present))
             for item in [0] if items is None else loop(items.count):
                 a_step, b_step, c_step = (0, 0, 0) if items is None else (item * step for step in items[1:])
                 tile_a, tile_b = a._replace(data=a_start + a_step), b._replace(data=b_start + b_step)

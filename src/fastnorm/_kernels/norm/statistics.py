@@ -112,7 +112,9 @@ def measure(source: Source, eps: Float) -> tuple[Standardiser, Value, Value]:
 
     vanishes, overflows = square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
     with when(any_lane(vanishes | overflows | is_far()), likely=False):
-        scale = select(vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1))
+        scale = select(
+            vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1)
+        )
         frame.scale.set(scale)
         stale, centrings = Var(any_lane(vanishes | overflows)), Var(0)
         with repeat_while(lambda: stale | any_lane(is_far()) & (centrings < _CENTRINGS)):

@@ -1,0 +1,63 @@
+"""What the two attention kernels share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastnorm._kernels.pack import View
+from fastnorm._kernels.rows import Walk
+from fastnorm._simd.control import loop, when
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer
+from fastnorm._simd.value import Float, Int, Value, Var, fma, select
+
+HIDDEN = float("-inf")
+
+
+class Heads(NamedTuple):
+    """A matrix for each query head of each sample. A key head that serves several has a stride of 0 among them."""
+
+    data: Data
+    walk: Walk
+    row_stride: Int
+    step: Int
+
+    def view(self, head: Int) -> View:
+        return View(self.data + self.walk.offset(head), self.row_stride, self.step)
+
+
+class Attention(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+    allowed: Heads  # a bool mask; null if absent, like the next
+    added: Heads
+    out: Heads  # with contiguous rows
+    queries: Int
+    keys: Int
+    depth: Int  # of q and k
+    width: Int  # of v and out
+    lead: Int  # query i sees the keys before i + lead
+    scale: Float
+
+
+def masked(job: Attention, scores: Value, read: Callable[[Heads], Value]) -> Value:
+    """A hidden key scores -inf, even if it holds NaN."""
+    result = Var(scores)
+    with when(job.allowed.data.present):
+        result.set(select(read(job.allowed) != 0, scores, HIDDEN))
+    with when(job.added.data.present):
+        term = read(job.added).to(scores.kind)
+        result.set(select(term == HIDDEN, term, scores + term))
+    return result.get()
+
+
+@outlined
+def add_seen_values(queries: Int, keys: Int, width: Int, weights: View, v: View, sums: View) -> None:
+    """sums += weights @ v, leaving out weights of 0. The slow way, for when a hidden value may be inf or NaN."""
+    for query in loop(queries):
+        for key in loop(keys):
+            weight = weights.at(query, key).data[0]
+            with when(weight != 0):
+                for column in loop(width):
+                    total: Pointer = sums.at(query, column).data
+                    total[0] = fma(weight, v.at(key, column).data[0].to(weight.kind), total[0])

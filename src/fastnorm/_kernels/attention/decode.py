@@ -1,0 +1,125 @@
+"""Attention for few queries against many keys, which is bound by reading k and v.
+
+A unit is one key head's block of keys, read once for all the query heads that it serves. It leaves a share for each
+query: its sums, its peak and its total. A second step merges the shares, in order.
+"""
+
+from typing import NamedTuple
+
+from fastnorm._kernels.attention.common import HIDDEN, Attention, Heads, add_seen_values, masked
+from fastnorm._kernels.lines import Place, Row, Strip
+from fastnorm._kernels.pack import View, padded
+from fastnorm._kernels.rows import fill
+from fastnorm._kernels.softmax import finite_peak, share
+from fastnorm._simd import tile
+from fastnorm._simd.control import loop, when
+from fastnorm._simd.element import Element
+from fastnorm._simd.math import exp_nonpositive
+from fastnorm._simd.memory import Data, Scratch, Span, spans
+from fastnorm._simd.shuffle import any_lane
+from fastnorm._simd.tile import Block, Left, Lines, Right, panel_width
+from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, maximum, minimum
+
+KEYS = 128
+
+
+class Decode(NamedTuple):
+    attention: Attention  # whose q, k, v and masks have contiguous rows
+    group: Int  # query heads of a key head
+    shares: Data  # (key head, block of keys, query of the group, share)
+
+    @property
+    def share_size(self) -> Int:
+        return padded(self.attention.width + 2, self.shares.element)
+
+
+def scratch_pieces(job: Decode) -> list[tuple[Element, Int]]:
+    """The scaled queries and their scores."""
+    wide, rows = job.shares.element, job.group * job.attention.queries
+    return [(wide, rows * padded(job.attention.depth, wide)), (wide, rows * KEYS)]
+
+
+def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Strip, share_end: Data) -> None:
+    kind, lanes = scores.data.element.kind, scores.data.element.lanes
+    with when(job.allowed.data.present | job.added.data.present):
+        for span in spans(keys, lanes):
+
+            def read(mask: Heads) -> Value:
+                return mask.view(head).at(query, first_key).data[span]  # noqa: B023
+
+            scores.data[span] = masked(job, scores.data[span], read)
+    for key in loop(maximum(query + job.lead - first_key, 0), keys):
+        scores.data[key] = HIDDEN
+    peak = finite_peak(Row(keys, kind).largest(scores))
+
+    def terms(place: Place, sums: list[Value]) -> list[Value]:
+        weight = exp_nonpositive(scores.read(place) - peak)
+        scores.write(place, weight)
+        return [sums[0] + weight]
+
+    share_end[0], share_end[1] = peak, Row(keys, kind).sums(1, terms)[0]
+
+
+def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
+    job, wide = decode.attention, decode.shares.element
+    q_buffer, score_buffer = (scratch.take(*piece) for piece in scratch_pieces(decode))
+    q, scores, rows = Block(q_buffer, padded(job.depth, wide)), Block(score_buffer, KEYS), decode.group * job.queries
+    for unit in loop(start, stop):
+        key_head, block = divmod(unit, ceil_div(job.keys, KEYS))
+        first_head, first_key = key_head * decode.group, block * KEYS
+        keys = minimum(job.keys - first_key, KEYS)
+        k, v = (heads.view(first_head).at(first_key) for heads in (job.k, job.v))
+        shares = Block(decode.shares, decode.share_size).at(unit * rows)
+        for head in loop(decode.group):
+            for query in loop(job.queries):
+                source, scaled = job.q.view(first_head + head).at(query).data, q.at(head * job.queries + query).data
+                for span in spans(job.depth, wide.lanes):
+                    scaled[span] = source[span] * job.scale.to(wide.kind)
+        for row, span, products in tile.dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):  # noqa: B023
+            scores.at(row).data[Span(span.at, span.lanes)] = products
+        for head in loop(decode.group):
+            for query in loop(job.queries):
+                row = head * job.queries + query
+                _soften(
+                    job,
+                    first_head + head,
+                    query,
+                    first_key,
+                    keys,
+                    Strip(scores.at(row).data),
+                    shares.at(row, job.width).data,
+                )
+        tile.multiply(
+            rows, job.width, keys, Left(*scores, 1), Right(v.data, v.row_stride, panel_width(wide)), shares, None
+        )
+        for row in loop(rows):
+            sums, witness = shares.at(row).data, Var(constant(0, wide.kind, wide.lanes))
+            for span in spans(job.width, wide.lanes):
+                witness += sums[span]
+            with when(any_lane(~is_finite(witness)), likely=False):
+                for column in loop(job.width):
+                    sums[column] = 0.0
+                add_seen_values(1, keys, job.width, View(scores.at(row).data, 0, 1), v, View(sums, 0, 1))
+
+
+def merge_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
+    """A unit is one query of one head."""
+    job, wide = decode.attention, decode.shares.element
+    parts, rows, sums = ceil_div(job.keys, KEYS), decode.group * job.queries, scratch.take(wide, decode.share_size)
+    for unit in loop(start, stop):
+        key_head, row = divmod(unit, rows)
+        shares = Block(decode.shares + (key_head * parts * rows + row) * decode.share_size, rows * decode.share_size)
+        peak, total = Var(constant(HIDDEN, wide.kind)), Var(constant(0, wide.kind))
+        for part in loop(parts):
+            peak.set(maximum(peak, shares.at(part).data[job.width]))
+        fill(sums, job.width)
+        for part in loop(parts):
+            part_sums = shares.at(part).data
+            decay = exp_nonpositive(part_sums[job.width] - peak)
+            total.set(fma(part_sums[job.width + 1], decay, total))
+            for at in loop(0, job.width, wide.lanes):
+                sums[Span(at, wide.lanes)] = fma(part_sums[Span(at, wide.lanes)], decay, sums[Span(at, wide.lanes)])
+        head, query = divmod(unit, job.queries)
+        out = job.out.view(head).at(query).data
+        for span in spans(job.width, wide.lanes):
+            out[span] = sums[span] * share(total)

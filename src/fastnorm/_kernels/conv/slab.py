@@ -1,0 +1,165 @@
+"""A cache-sized copy of the input, in which every tap sees a box of positions as contiguous lines.
+
+Along one axis, a tap reads index `position * step + shift`. A run is a copy of the input at those indices for one
+shift, `extra` slots longer than the box, so that it also serves the shifts a few steps further on. The width has a
+run for each shift, which leaves no gaps between rows; the height and the depth share theirs. The layout is
+
+    [channel] [width run] [height run] [depth run] [depth slot] [height slot] [sample] [width slot]
+
+and the last three make a line. Padding is zero, but planes that lie wholly in it are skipped and never filled.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastnorm._simd.control import loop, switch, when
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer, Span
+from fastnorm._simd.shuffle import every_other, iota, join
+from fastnorm._simd.value import I32, Int, Value, Var, ceil_div, clamp, constant, maximum, minimum, select, unravel
+
+_PADDING = -(1 << 63)  # in place of the offset of a row
+
+
+class Axis(NamedTuple):
+    size: Int  # of the input
+    stride: Int
+    step: Int
+    runs: Int
+    shifts: Data  # of each run
+    extra: Int
+
+    def inside(self, shift: Int, first: Int, count: Int) -> tuple[Value, Value]:
+        """The range of `count` positions from `first` whose indices lie in the input."""
+        start = first * self.step + shift
+        low, high = (minimum(ceil_div(maximum(end - start, 0), self.step), count) for end in (0, self.size))
+        return low, high
+
+
+class Extent(NamedTuple):
+    """Counts of samples and of positions."""
+
+    samples: Int
+    depth: Int
+    height: Int
+    width: Int
+
+
+class Box(NamedTuple):
+    first: Extent
+    count: Extent
+
+
+class Tiling(NamedTuple):
+    whole: Extent
+    block: Extent
+
+    @property
+    def counts(self) -> list[Int]:
+        return [ceil_div(size, block) for size, block in zip(*self, strict=True)]
+
+    @property
+    def boxes(self) -> Int:
+        samples, depth, height, width = self.counts
+        return samples * depth * height * width
+
+    @property
+    def row(self) -> Int:
+        """From one height slot to the next."""
+        return self.block.samples * self.block.width
+
+    def box(self, index: Int) -> Box:
+        first = Extent(*(at * block for at, block in zip(unravel(index, *self.counts[1:]), self.block, strict=True)))
+        return Box(first, Extent(*(minimum(size - at, block) for at, size, block in zip(first, *self, strict=True))))
+
+
+class Slab(NamedTuple):
+    data: Data  # the input
+    sample_stride: Int
+    channel_stride: Int
+    depth: Axis
+    height: Axis
+    width: Axis
+    plane: Int  # from one depth slot to the next, with room for a store to overrun
+    pitch: Int  # from one channel to the next
+
+    def table_size(self, block: Extent) -> Int:
+        return (block.height + self.height.extra) * block.samples
+
+
+def _list_rows(slab: Slab, block: Extent, box: Box, shift: Int, table: Pointer) -> Value:
+    """Note where in a plane of the input each row of a line starts, and return their number."""
+    slots = box.count.height + slab.height.extra
+    for slot in loop(slots):
+        index = (box.first.height + slot) * slab.height.step + shift
+        for sample in loop(block.samples):
+            offset = index * slab.height.stride + (box.first.samples + sample) * slab.sample_stride
+            is_real = (index >= 0) & (index < slab.height.size) & (sample < box.count.samples)
+            table[slot * block.samples + sample] = select(is_real, offset, _PADDING)
+    return slots * block.samples
+
+
+class _Rows(NamedTuple):
+    """What the lines of one height run and one width run share."""
+
+    table: Pointer
+    count: Value
+    width: Int
+    low: Value  # the width slots that lie in the input
+    high: Value
+    step: Int  # between them, in the input's elements
+
+
+def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
+    """Right to left, so that a vector that overruns its row is overwritten. A `step` of 0 stands for any."""
+    kind, lanes = line.element.kind, line.element.lanes
+    vectors = ceil_div(rows.width, lanes)
+    for index in loop(vectors):
+        at = (vectors - 1 - index) * lanes
+        low, high = (clamp(end - at, 0, lanes).to(I32) for end in (rows.low, rows.high))
+        masks = [
+            (lane >= low * step) & (lane <= (high - 1) * step)
+            for lane in (iota(lanes) + i * lanes for i in range(step))
+        ]
+        for row in loop(rows.count):
+            offset, target = rows.table[row], line + (row * rows.width + at)
+            vector = Var(constant(0, kind, lanes))
+            if step:
+                with when(offset != _PADDING, likely=True):
+                    start = source + (offset + at * step)
+                    loaded = join([(start + i * lanes).masked(mask) for i, mask in enumerate(masks)])
+                    vector.set((loaded if step == 1 else every_other(loaded)).to(kind))
+            target[Span(0, lanes)] = vector
+            if not step:
+                with when(offset != _PADDING):
+                    for lane in loop(low.to(at.kind), high.to(at.kind)):
+                        target[lane] = source[offset + (at + lane) * rows.step]
+
+
+def _planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]]:
+    """Each plane that is no padding, as its offset in the input and in one height run."""
+    depth = slab.depth
+    for run in loop(depth.runs):
+        for slot in loop(*depth.inside(depth.shifts[run], box.first.depth, box.count.depth + depth.extra)):
+            index = (box.first.depth + slot) * depth.step + depth.shifts[run]
+            yield index * depth.stride, (run * (block.depth + depth.extra) + slot) * slab.plane
+
+
+@outlined
+def fill_slab(
+    slab: Slab, block: Extent, box: Box, first_channel: Int, channels: Int, out: Pointer, table: Pointer
+) -> None:
+    width, run_size = slab.width, slab.depth.runs * (block.depth + slab.depth.extra) * slab.plane
+    step = width.step * width.stride
+    for height_run in loop(slab.height.runs):
+        count = _list_rows(slab, block, box, slab.height.shifts[height_run], table)
+        for in_input, in_run in _planes(slab, block, box):
+            for width_run in loop(width.runs):
+                shift = width.shifts[width_run]
+                rows = _Rows(table, count, block.width, *width.inside(shift, box.first.width, box.count.width), step)
+                source = slab.data + (in_input + (box.first.width * width.step + shift) * width.stride)
+                lines = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
+                for known in switch(select((step == 1) | (step == 2), step, 0), (1, 2, 0)):
+                    for channel in loop(channels):
+                        plane = source + (first_channel + channel) * slab.channel_stride
+                        _fill_line(rows, plane, lines + channel * slab.pitch, known)
