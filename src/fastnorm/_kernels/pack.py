@@ -9,7 +9,7 @@ from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
 from fastnorm._simd.tile import Block, panel_width
-from fastnorm._simd.value import Int, ceil_div, minimum
+from fastnorm._simd.value import Int, ceil_div, minimum, select
 
 
 class View(NamedTuple):
@@ -72,14 +72,19 @@ def _copy_columns(rows: Int, columns: Int, source: View, out: Panels) -> None:
     """Spare lanes repeat the last column. Squares of 128 bits are loaded to their places, and transposed there."""
     lanes, quad = out.data.element.lanes, quad_lanes(out.data.element.kind)
     whole = (source.row_stride == 1).to(rows.kind) * (rows & -quad)
-    for j, count in blocks(0, columns, lanes):
-        starts = [source.at(0, j + minimum(count - 1, lane)).data for lane in range(lanes)]
+    line = CACHE_LINE // source.data.element.size
+    ahead = select(rows <= 4 * line, 3, 1) * lanes * source.step
+    for j in loop(0, columns, lanes):
+        starts = [source.at(0, minimum(j + lane, columns - 1)).data for lane in range(lanes)]
         target = out.column(j)
-        for i in loop(0, whole, quad):
-            stored = [join([start.stored(Span(i, quad)) for start in starts[lane::quad]]) for lane in range(quad)]
-            squares = [source.data.element.decode(vector).to(out.data.element.kind) for vector in stored]
-            for step, vector in enumerate(transpose_quads(squares)):
-                target[Span((i + step) * out.row_stride, lanes)] = vector
+        for first, count in blocks(0, whole, line):
+            for start in starts:
+                start.prefetch(first + ahead)
+            for i in loop(first, first + count, quad):
+                stored = [join([start.stored(Span(i, quad)) for start in starts[lane::quad]]) for lane in range(quad)]
+                squares = [source.data.element.decode(vector).to(out.data.element.kind) for vector in stored]
+                for step, vector in enumerate(transpose_quads(squares)):
+                    target[Span((i + step) * out.row_stride, lanes)] = vector
         with when(whole < rows):
             for i in loop(whole, rows):
                 stored_row = from_lanes([start.stored(i * source.row_stride) for start in starts])

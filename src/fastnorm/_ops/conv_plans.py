@@ -14,7 +14,7 @@ from fastnorm._kernels.conv.weight_gradient import Channels, WeightGradient
 from fastnorm._kernels.pack import padded
 from fastnorm._ops.conv_taps import SlabLayout, Tap, Taps, Window, tap_count, weight_offsets
 from fastnorm._ops.operand import Operand
-from fastnorm._ops.plan import Plan, memory_cycles
+from fastnorm._ops.plan import Plan, finish_time, memory_cycles
 from fastnorm._ops.steps import copy, even_block, parameter, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
@@ -66,7 +66,7 @@ def _gather_units(
         unit = products + _CYCLES_PER_COPY * slab / element.lanes
         units = groups * Tiling(whole, block).boxes * ceil_div(out_channels, part)
         excess = max(1, slab * element.size / _SLAB_BYTES) ** 0.25
-        return float((ceil_div(units, team) + 0.25 * (team > 1)) * unit * excess)
+        return float(finish_time(units, team) * unit * excess)
 
     planes = dict.fromkeys(_line_block(whole, line, element.lanes) for line in itertools.islice(_halvings(_LINE), 4))
     depths = dict.fromkeys(even_block(whole.depth, most) for most in _halvings(min(whole.depth, 32)))

@@ -3,13 +3,14 @@
 No choice that changes the order of a sum depends on the threads. For a packed weight, none depends on the rows.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
 from fastnorm._kernels import product
 from fastnorm._kernels.product import DEPTH, STRIP, Epilogue, Matrices, Product, SmallProducts
 from fastnorm._ops.operand import Operand, merge_axes
-from fastnorm._ops.plan import Plan, memory_cycles
+from fastnorm._ops.plan import Plan, finish_time, memory_cycles
 from fastnorm._ops.steps import contiguous, even_block, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
@@ -23,6 +24,8 @@ _DOT_DEPTH = 2048  # the lanes split it further
 _STREAMED_DEPTH = 16  # rows of a large b that few rows of a read side by side: what the prefetchers can follow
 _FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
 _SMALL_BYTES = 16 << 10  # half of a first-level cache
+_READ_COST, _PACK_COST = 1, 6  # of one element, in multiply-adds
+_WIDEN_ONCE_ROWS = 96  # fewer rows widen a packed 16-bit weight in registers, each tile anew
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
 _PART_DEPTH, _MOST_PARTS, _PARTED_OUTPUT = 2048, 64, 64 * 64
 
@@ -122,26 +125,24 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(product.multiply_small, job, factors.items, cycles, scratch_bytes((element, packs_b * together * b_size)))
 
 
-def _blocks(job: Product, team: int, most_rows: int, most_columns: int, width: int) -> tuple[int, int]:
-    """Rows and columns of a unit: within the limits, and such that the team ends together."""
+def _blocks(job: Product, others: int, team: int, most_rows: int, most_columns: int) -> tuple[int, int]:
+    """Rows and columns of a unit, within the limits, such that the team ends soonest."""
     rows, columns = job.rows, job.columns
-    others = job.items * ceil_div(job.terms * ceil_div(job.depth, job.block_depth), job.part_steps) or job.items
 
     def cost(block: tuple[int, int]) -> float:
-        """Of the busiest thread. Each unit also reads its rows of a and columns of b, and perhaps packs them."""
+        """Each unit also reads its rows of a and its columns of b, and perhaps packs them."""
         units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         height, span = min(block[0], rows), min(block[1], columns)
-        return float(
-            ceil_div(units, team) * (height * span + (2 + 6 * job.packs_a) * height + (2 + 6 * job.packs_b) * span)
-        )
+        reads = (_READ_COST + _PACK_COST * job.packs_a) * height + (_READ_COST + _PACK_COST * job.packs_b) * span
+        return finish_time(units, team) * (height * span + reads)
 
-    row_blocks, column_blocks = ceil_div(rows, most_rows), ceil_div(columns, most_columns)
-    extra = range(team) if team <= 4 else sorted({0, *(2**power - 1 for power in range(team.bit_length())), team - 1})
-    heights = {round_up(ceil_div(rows, row_blocks + more), tile.ROWS) for more in extra}
-    spans = {round_up(ceil_div(columns, column_blocks + more), width) for more in extra}
-    return min(
-        ((height, span) for height in sorted(heights, reverse=True) for span in sorted(spans, reverse=True)), key=cost
-    )
+    def choices(count: int, most: int, multiple: int) -> list[int]:
+        fewest = ceil_div(count, most)
+        counts = [fewest, *(round_up(fewest, team) << power for power in range(4 if team > 1 else 0))]
+        return list(dict.fromkeys(round_up(ceil_div(count, blocks), multiple) for blocks in counts))
+
+    width = panel_width(job.out.element)
+    return min(itertools.product(choices(rows, most_rows, tile.ROWS), choices(columns, most_columns, width)), key=cost)
 
 
 def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
@@ -164,8 +165,8 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
     if by_dots:
         block_depth, most_rows = even_block(depth, _DOT_DEPTH, wide.lanes), STRIP
     elif factors.b_panel_stride:
-        packs_b = b.element is not wide and rows > STRIP
-        ahead = 16 * width
+        packs_b = b.element is not wide and rows > _WIDEN_ONCE_ROWS
+        ahead = 32 * width
     elif b.strides[-1] != 1 or (rows > _FEW_ROWS and (b_bytes > 2 * _SMALL_BYTES or b.element is not wide)):
         packs_b = True
     elif b_bytes > 2 * _SMALL_BYTES and columns > 4 * width:
@@ -207,7 +208,7 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         ahead,
         epilogue,
     )
-    block_rows, block_columns = _blocks(job, plan.team(cycles), most_rows, most_columns, width)
+    block_rows, block_columns = _blocks(job, parts * job.items, plan.team(cycles), most_rows, most_columns)
     job = job._replace(block_rows=block_rows, block_columns=block_columns)
     units = parts * job.items * ceil_div(rows, block_rows) * ceil_div(columns, block_columns)
     kernel = product.multiply_by_dots if by_dots else product.multiply_blocks

@@ -123,6 +123,11 @@ class Pointer:
     def where(self, condition: Any, otherwise: Pointer) -> Pointer:
         return Pointer(builder().select(as_value(condition).node, self.node, otherwise.node), self.element)
 
+    def opaque(self) -> Pointer:
+        """The same address, of which the optimiser knows nothing: it keeps a register instead of recomputing it."""
+        signature = ir.FunctionType(self.node.type, [self.node.type])
+        return Pointer(builder().asm(signature, "", "=r,0", [self.node], side_effect=False), self.element)
+
     def only_if(self, condition: Any) -> Pointer:
         return self.where(condition, Pointer.null(self.element))
 
@@ -208,6 +213,18 @@ class Pointer:
                 (self + (count & -stored.lanes))._store(rest.get())
                 rest.set(part(stored, half, half))
             stored = rest.get()
+
+
+def advance(address: Var, element: Element, step: Int) -> Pointer:
+    """`address++`, as one addition: unrolled, LLVM would keep a register for each multiple of the step."""
+    pointer = Pointer.at_address(address, element)
+    address.set((pointer + step).opaque().address)
+    return pointer
+
+
+def keep_order() -> None:
+    """No load moves across this point. LLVM would hoist those of an unrolled loop until the registers spill."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
 class Scratch:

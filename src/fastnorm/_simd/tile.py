@@ -12,7 +12,7 @@ from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import loop, repeat_while, switch, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.memory import Pointer, Span, advance, keep_order, spans
 from fastnorm._simd.shuffle import fold_each
 from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, minimum, select
 
@@ -21,6 +21,7 @@ from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, minim
 ROWS = 6
 DOT_COLUMNS = 4
 _ENOUGH_SUMS = 8
+_UNROLL = 4
 
 
 def vectors() -> int:
@@ -78,17 +79,39 @@ def _tile(rows: int, columns: Sequence[Span], depth: Int, a: Left, b: Right, c: 
     kind, width = c.data.element.kind, panel_width(c.data.element)
     in_b = [span._replace(at=span.at // width * b.panel_stride + span.at % width) for span in columns]
     sums = [[Var(constant(0, kind, span.lanes)) for span in columns] for _ in range(rows)]
-    a_rows = [a.data + i * a.row_stride for i in range(rows)]
-    for k in loop(depth):
-        b_row = b.data + (k * b.row_stride if b.offsets is None else b.offsets[k])
+
+    def add_term(lefts: Sequence[Pointer], b_row: Pointer) -> None:
         for span, place in zip(columns, in_b, strict=True):
             if b.ahead is not None and span.count is None and span.at % width * b.data.element.size % CACHE_LINE == 0:
                 b_row.prefetch(place.at + b.ahead)
         right = [b_row[place].to(kind) for place in in_b]
-        for a_row, row_sums in zip(a_rows, sums, strict=True):
-            left = a_row[k * a.step]
+        for left, row_sums in zip(lefts, sums, strict=True):
+            scalar = left[0]
             for vector, total in zip(right, row_sums, strict=True):
-                total.set(fma(left, vector, total))
+                total.set(fma(scalar, vector, total))
+
+    def b_row(k: Int) -> Pointer:
+        return b.data + (k * b.row_stride if b.offsets is None else b.offsets[k])
+
+    a_rows = [(a.data + i * a.row_stride).opaque() for i in range(rows)]
+    done = Var(0)
+    if rows >= ROWS - 2 and len(columns) == vectors() and columns[-1].count is None:
+        # The tiles that do nearly all the work. A stride of 1 turns their address arithmetic into constants.
+        for along_k in (True, False) if rows == ROWS else (True,):
+            with when(((a.step if along_k else a.row_stride) == 1) & (done == 0)):
+                done.set(depth & -_UNROLL)
+                a_at, b_at = Var(a.data.address), Var(b.data.address)
+                for k in loop(0, done.get(), _UNROLL):
+                    for step in range(_UNROLL):
+                        if along_k:
+                            lefts = [row + (k + step) for row in a_rows]
+                        else:
+                            first = advance(a_at, a.data.element, a.step)
+                            lefts = [first + i for i in range(rows)]
+                        add_term(lefts, b_row(k + step) if b.offsets else advance(b_at, b.data.element, b.row_stride))
+                        keep_order()
+    for k in loop(done.get(), depth):
+        add_term([row + k * a.step for row in a_rows], b_row(k))
     if addend:
         with when(addend.data.present):
             for i, row_sums in enumerate(sums):
