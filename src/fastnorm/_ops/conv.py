@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from fastnorm._ops.conv_geometry import Options, geometry
-from fastnorm._ops.conv_plans import convolve, correlate
+from fastnorm._ops.conv_gradient_plans import correlate
+from fastnorm._ops.conv_plans import convolve
 from fastnorm._ops.inputs import ArrayLike, Outs, needs_of, outs_of
 from fastnorm._ops.operand import Operand
 from fastnorm._ops.operation import operation

@@ -1,84 +1,59 @@
-"""The planners of the two convolution kernels: boxes that fit the caches, and units that keep all threads busy.
-
-Arrays are (N, C, D, H, W), and a weight is (channels of the small side, those of the large side in a group, *kernel).
-"""
+"""The planner of a convolution: a method, boxes that fit the caches, and units that keep all threads busy."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from fastnorm._kernels.conv import gather, weight_gradient
-from fastnorm._kernels.conv.gather import Gather, Phases, Reorder
-from fastnorm._kernels.conv.slab import Extent, Tiling
-from fastnorm._kernels.conv.weight_gradient import Channels, WeightGradient
+from fastnorm._kernels.conv import gather, winograd
+from fastnorm._kernels.conv.gather import Convolution, Gather, Reorder
+from fastnorm._kernels.conv.output import Output, Phases
+from fastnorm._kernels.conv.slab import Extent
 from fastnorm._kernels.pack import padded
-from fastnorm._ops.conv_taps import SlabLayout, Tap, Taps, Window, tap_count, weight_offsets
+from fastnorm._ops.conv_taps import (
+    LINE,
+    SlabLayout,
+    Tap,
+    Taps,
+    Window,
+    line_block,
+    long_axes_last,
+    reordered,
+    tap_count,
+    weight_offsets,
+)
 from fastnorm._ops.operand import Operand
 from fastnorm._ops.plan import Plan, finish_time, memory_cycles
 from fastnorm._ops.steps import copy, even_block, parameter, zero
-from fastnorm._ops.summation import sum_into
-from fastnorm._runtime import target
 from fastnorm._simd import tile
-from fastnorm._simd.element import Element
 from fastnorm._simd.memory import scratch_bytes
+from fastnorm._simd.tile import Block
 from fastnorm._simd.value import ceil_div
 
-_LINE = 384  # positions: enough tiles to spread the cost of fetching their weights
-_DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
 _SLAB_BYTES = 1 << 20
 _CHUNK = 48  # output channels whose sums stay in the second-level cache
-_PART_POSITIONS, _MOST_PARTS = 2048, 32
-_CYCLES_PER_COPY = 3  # of a vector into a slab
+# Estimates in cycles: for a vector copied into a slab, written out or transformed; and for starting on a line.
+_COPY, _WRITE, _TRANSFORM, _START = 3, 2, 2, 200
+_WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
 
 
-def _long_axes_last(*operands: Operand) -> list[int]:
-    """An order of the spatial axes that moves those of size 1 out of the way of the vectors."""
-    return sorted(range(3), key=lambda axis: any(operand.shape[2 + axis] > 1 for operand in operands))
+class _Problem(NamedTuple):
+    x: Operand
+    weight: Operand  # (group, output channel, input channel, *kernel)
+    bias: Operand
+    out: Operand
+    axes: list[Taps]
 
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """The groups, and the output and the input channels of each."""
+        return self.weight.shape[:3]
 
-def _reordered(order: Sequence[int], *operands: Operand) -> list[Operand]:
-    return [operand.transpose([0, 1, *(2 + axis for axis in order)]) for operand in operands]
-
-
-def _line_block(whole: Extent, line: int, lanes: int) -> Extent:
-    """One plane of a box, of about `line` positions."""
-    width = whole.width if whole.width <= line else even_block(whole.width, line, lanes)
-    height = even_block(whole.height, max(1, line // width))
-    samples = even_block(whole.samples, max(1, line // (height * width))) if height == whole.height else 1
-    return Extent(samples, 1, height, width)
-
-
-def _halvings(most: int) -> Iterator[int]:
-    return (most >> power for power in range(most.bit_length()))
-
-
-def _gather_units(
-    x: Operand, axes: Sequence[Taps], whole: Extent, groups: int, out_channels: int, element: Element, team: int
-) -> tuple[Extent, int]:
-    """The box and the output channels of a unit, for which the busiest thread ends soonest."""
-    in_channels, taps, phases = x.shape[1] // groups, tap_count(axes), math.prod(axis.phases for axis in axes)
-
-    def cost(choice: tuple[Extent, int]) -> float:
-        block, part = choice
-        slab = in_channels * pitches[block]
-        vectors = ceil_div(block.samples * block.height * block.width, element.lanes)
-        products = block.depth * ((vectors + 1) * in_channels * taps * part / 2 + phases * (200 + 2 * vectors * part))
-        unit = products + _CYCLES_PER_COPY * slab / element.lanes
-        units = groups * Tiling(whole, block).boxes * ceil_div(out_channels, part)
-        excess = max(1, slab * element.size / _SLAB_BYTES) ** 0.25
-        return float(finish_time(units, team) * unit * excess)
-
-    planes = dict.fromkeys(_line_block(whole, line, element.lanes) for line in itertools.islice(_halvings(_LINE), 4))
-    depths = dict.fromkeys(even_block(whole.depth, most) for most in _halvings(min(whole.depth, 32)))
-    blocks = [plane._replace(depth=depth) for plane in planes for depth in depths]
-    pitches = {block: SlabLayout(x, axes, block, element).slab.pitch for block in blocks}
-    parts = dict.fromkeys(
-        [
-            out_channels,
-            *(even_block(out_channels, ceil_div(out_channels, ways), tile.ROWS) for ways in _halvings(2 * team)),
-        ]
-    )
-    return min(itertools.product(blocks, parts), key=cost)
+    def cycles(self, products: int) -> int:
+        """Given the multiplications for one position, one output channel and one input channel."""
+        positions = self.x.shape[0] * math.prod(axis.positions for axis in self.axes)
+        arithmetic = positions * math.prod(self.channels) * products // (2 * self.out.element.lanes)
+        return arithmetic + memory_cycles(3 * self.x.nbytes + 2 * self.out.nbytes)
 
 
 def convolve(
@@ -95,125 +70,122 @@ def convolve(
     if result.size == 0:
         return
     if x.size == 0:
-        copy(plan, bias.view((bias.size, 1, 1, 1), (*bias.strides, 0, 0, 0)), result) if bias else zero(plan, result)
+        copy(plan, bias.expand(1).expand(1).expand(1), result) if bias else zero(plan, result)
         return
-    has_dense_samples = result.transpose(range(1, 5)).is_contiguous
-    out = result if has_dense_samples else plan.dense(result)
-    order = _long_axes_last(out)
-    x, weight, out = _reordered(order, x, weight, out)
-    axes = [
-        Taps.of(windows[axis], *sizes, transposed)
-        for axis, *sizes in zip(order, x.shape[2:], out.shape[2:], strict=True)
-    ]
-    wide, in_channels, out_channels = out.element.wide, x.shape[1] // groups, out.shape[1] // groups
-
+    out = result if result.transpose(range(1, 5)).is_contiguous else plan.dense(result)
+    order = long_axes_last(out)
+    x, weight, out = reordered(order, x, weight, out)
+    sizes = zip(order, x.shape[2:], out.shape[2:], strict=True)
+    axes = [Taps.of(windows[axis], in_size, out_size, transposed) for axis, in_size, out_size in sizes]
     weight = weight.split_axis(0, groups, weight.shape[0] // groups)
     weight = weight.transpose([0, 2, 1, 3, 4, 5]) if transposed else weight
-    places = weight_offsets(axes, weight.strides[3:], in_channels, weight.strides[2])
-    ordered = plan.temporary((out.shape[1], padded(len(places) + wide.lanes, wide)), wide)
-    reorder = Reorder(weight, weight.walk(0, 2), places + [0] * wide.lanes, len(places), ordered, ordered.shape[1])
-    plan.run(gather.reorder_weight, reorder, out.shape[1], 2 * ordered.size)
+    problem = _Problem(x, weight, parameter(plan, bias, out.element), out, axes)
+    (_by_winograd if _suits_winograd(problem) else _by_gathering)(plan, problem)
+
+
+def _halvings(most: int) -> Iterator[int]:
+    return (most >> power for power in range(most.bit_length()))
+
+
+def _units(problem: _Problem, products: int, line: int, team: int) -> tuple[SlabLayout, int]:
+    """The slab and the output channels of a unit, for which the team ends soonest."""
+    x, axes, wide = problem.x, problem.axes, problem.out.element.wide
+    (groups, out_channels, in_channels), phases = problem.channels, math.prod(axis.phases for axis in axes)
+
+    def cost(choice: tuple[SlabLayout, int]) -> float:
+        (slab, tiling), part = (choice[0].slab, choice[0].tiling), choice[1]
+        vectors = ceil_div(tiling.block.height * tiling.row, wide.lanes)
+        plane = (vectors + 1) * in_channels * products * part / 2 + phases * (_START + _WRITE * vectors * part)
+        unit = tiling.block.depth * plane + _COPY * in_channels * slab.pitch / wide.lanes
+        excess = max(1, in_channels * slab.pitch * wide.size / _SLAB_BYTES) ** 0.25
+        return float(finish_time(groups * tiling.boxes * ceil_div(out_channels, part), team) * unit * excess)
 
     whole = Extent(x.shape[0], *(axis.positions for axis in axes))
-    cycles = math.prod(whole) * out.shape[1] * len(places) // (2 * wide.lanes) + memory_cycles(
-        3 * x.nbytes + 2 * out.nbytes
-    )
-    block, part = _gather_units(x, axes, whole, groups, out_channels, wide, plan.team(cycles))
-    layout = SlabLayout(x, axes, block, wide)
-    depth, height, width = (
-        Phases(size, axis.phases, axis.phase_starts()) for size, axis in zip(out.shape[2:], axes, strict=True)
-    )
-    job = Gather(
-        layout.slab,
-        Tiling(whole, block),
-        (depth, height, width),
-        [tap.shift for tap in axes[0].taps],
-        layout.offsets(in_channels),
-        ordered,
-        ordered.shape[1],
-        parameter(plan, bias, wide),
-        out,
-        out.strides[0],
-        groups,
-        in_channels,
-        out_channels,
-        part,
-        even_block(part, _CHUNK, tile.ROWS),
-    )
-    units = groups * job.tiling.boxes * ceil_div(out_channels, part)
-    plan.run(gather.convolve, job, units, cycles, scratch_bytes(*gather.scratch_pieces(job)))
-
-
-def _gradient_chunks(small: int, large: int, large_bytes: int, others: int, team: int) -> tuple[int, int]:
-    """The small and the large channels of a unit. Each chunk of one side copies the other side again."""
-    small_chunk = even_block(small, 4 * _CHUNK // 3, tile.dot_rows())
-    large_chunks = ceil_div(large, max(1, target.L2_BYTES // 2 // large_bytes))
-    others *= ceil_div(small, small_chunk)
-    while large_chunks < large and others * large_chunks < 4 * team and others * large_chunks % team:
-        large_chunks += 1
-    if others * large_chunks < team:
-        small_chunk = even_block(small, ceil_div(small_chunk, team), tile.dot_rows())
-    return small_chunk, ceil_div(large, large_chunks)
-
-
-def correlate(
-    plan: Plan, small: Operand, large: Operand, result: Operand, windows: Sequence[Window], groups: int
-) -> None:
-    """The weight's gradient. The order of its sums follows from the shapes alone."""
-    if result.size == 0 or small.size == 0 or large.size == 0:
-        zero(plan, result)
-        return
-    dweight, wide = (
-        plan.dense(result),
-        (small.element if small.element.size > large.element.size else large.element).wide,
-    )
-    order = _long_axes_last(small)
-    small, large, kernel = _reordered(order, small, large, dweight)
-    axes = [
-        Taps.of(windows[axis], *sizes, False)
-        for axis, *sizes in zip(order, large.shape[2:], small.shape[2:], strict=True)
+    planes = dict.fromkeys(line_block(whole, max(line >> power, 1), wide.lanes) for power in range(3))
+    depths = dict.fromkeys(even_block(whole.depth, most) for most in _halvings(min(whole.depth, 16)))
+    gaps = (False, True) if len(axes[2].taps) > 1 and whole.width > wide.lanes else (False,)
+    layouts = [
+        SlabLayout(x, axes, plane._replace(depth=depth), wide, gap)
+        for plane, depth, gap in itertools.product(planes, depths, gaps)
     ]
-    volume, taps = math.prod(kernel.shape[2:]), tap_count(axes)
-    if taps == 0:
-        zero(plan, dweight)
-        return
-    whole = Extent(small.shape[0], *small.shape[2:])
-    block = _line_block(whole, _LINE, wide.lanes)
-    block = block._replace(depth=even_block(whole.depth, max(1, _DOT_LENGTH // math.prod(block))))
-    tiling = Tiling(whole, block)
-    affordable = max(small.nbytes + large.nbytes, 1 << 22) // (8 * dweight.size * wide.size)
-    parts = max(1, min(math.prod(whole) // _PART_POSITIONS, affordable, _MOST_PARTS))
-    part = ceil_div(tiling.boxes, 1 << parts.bit_length() - 1)
-    parts = ceil_div(tiling.boxes, part)
-    is_final = parts == 1 and dweight.element is wide
-    shares = dweight if is_final else plan.temporary((parts, dweight.size), wide)
-    if taps < volume:
-        zero(plan, shares)
+    parts = [even_block(out_channels, ceil_div(out_channels, ways), tile.ROWS) for ways in _halvings(2 * team)]
+    return min(itertools.product(layouts, dict.fromkeys([out_channels, *parts])), key=cost)
 
-    cycles = (
-        small.size * kernel.shape[1] * taps // (2 * wide.lanes)
-        + memory_cycles(2 * small.nbytes + 3 * large.nbytes)
-        + dweight.size
+
+def _reorder(plan: Plan, problem: _Problem, places: list[int], copies: int = 1) -> Reorder:
+    wide, channels = problem.out.element.wide, problem.out.shape[1]
+    ordered = plan.temporary((copies * channels, padded(len(places) + 1, wide)), wide)
+    offsets = places + [0] * wide.lanes
+    return Reorder(problem.weight, problem.weight.walk(0, 2), offsets, len(places), Block(ordered, ordered.shape[1]))
+
+
+def _convolution(
+    problem: _Problem, layout: SlabLayout, part: int, phases: Sequence[int], weight: Block
+) -> tuple[Convolution, int]:
+    """The job's common part, and its units."""
+    (groups, out_channels, in_channels), out = problem.channels, problem.out
+    depth, height, width = map(Phases, out.shape[2:], phases)
+    output, chunk = Output(out, out.strides[0], depth, height, width, problem.bias), even_block(part, _CHUNK, tile.ROWS)
+    job = Convolution(layout.slab, layout.tiling, output, weight, groups, in_channels, out_channels, part, chunk)
+    return job, groups * layout.tiling.boxes * ceil_div(out_channels, part)
+
+
+def _by_gathering(plan: Plan, problem: _Problem) -> None:
+    weight, axes, in_channels = problem.weight, problem.axes, problem.channels[2]
+    reorder = _reorder(plan, problem, weight_offsets(axes, weight.strides[3:], in_channels, weight.strides[2]))
+    plan.run(gather.reorder_weight, reorder, problem.out.shape[1], 2 * reorder.out.data.size)
+    cycles = problem.cycles(tap_count(axes))
+    layout, part = _units(problem, tap_count(axes), LINE, plan.team(cycles))
+    convolution, units = _convolution(problem, layout, part, [axis.phases for axis in axes], reorder.out)
+    depth, height, width = (axis.phase_starts() for axis in axes)
+    job = Gather(convolution, (depth, height, width), [tap.shift for tap in axes[0].taps], layout.offsets(in_channels))
+    plan.run(gather.convolve, job, units, cycles, scratch_bytes(*job.scratch_pieces()))
+
+
+def _suits_winograd(problem: _Problem) -> bool:
+    """Judged on one sample, whose bits must not depend on the batch."""
+    depth, height, width = problem.axes
+    for axis in depth, height:
+        if axis.step != 1 or axis.phases != 1 or [tap.shift - axis.taps[0].shift for tap in axis.taps] != [0, 1, 2]:
+            return False
+    if width.phases != 1 or depth.positions * height.positions * width.positions < _WINOGRAD_POSITIONS:
+        return False
+    _, out_channels, in_channels = problem.channels
+    product = out_channels * in_channels * len(width.taps) / 2
+    planes = sum(
+        len(range(max(-tap.shift, 0), min(problem.x.shape[2] - tap.shift, depth.positions))) for tap in depth.taps
     )
-    layout = SlabLayout(large, axes, block, wide)
-    counts = small.shape[1] // groups, kernel.shape[1]
-    chunks = _gradient_chunks(*counts, layout.slab.pitch * wide.size, parts * groups, plan.team(cycles))
-    job = WeightGradient(
-        SlabLayout(small, [Taps([Tap(0, 0, 0)], 1, 1, size) for size in whole[1:]], block, wide).slab,
-        layout.slab,
-        tiling,
-        groups,
-        *map(Channels, counts, chunks),
-        part,
-        len(axes[0].taps),
-        tap_count(axes[1:]),
-        [tap.shift for tap in axes[0].taps],
-        layout.offsets(chunks[1]),
-        weight_offsets(axes, kernel.strides[2:], chunks[1], volume),
-        volume,
-        shares,
+    squares = ceil_div(depth.positions, 2) * ceil_div(height.positions, 2)
+    transforms = _TRANSFORM * (out_channels + in_channels * len(width.taps))
+    return bool(1.1 * 16 * squares * (product + transforms) < 3 * planes * height.positions * product)
+
+
+def _by_winograd(plan: Plan, problem: _Problem) -> None:
+    weight, (depth, height, width), in_channels = problem.weight, problem.axes, problem.channels[2]
+    places = [c * weight.strides[2] + tap.place * weight.strides[5] for c in range(in_channels) for tap in width.taps]
+    reorder, channels = _reorder(plan, problem, places, winograd.COPIES), problem.out.shape[1]
+    taps = [d.place * weight.strides[3] + h.place * weight.strides[4] for d in depth.taps for h in height.taps]
+    plan.run(winograd.transform_weight, winograd.Transform(reorder, channels, taps), channels, reorder.out.data.size)
+
+    # A square of 2 x 2 outputs reads 4 x 4 inputs, as a kernel of 4 with a stride of 2 would.
+    squares = [
+        Taps([Tap(0, axis.taps[0].shift + i, i) for i in range(4)], 2, 1, ceil_div(axis.positions, 2))
+        for axis in (depth, height)
+    ]
+    problem, products = problem._replace(axes=[*squares, width]), 16 * len(width.taps)
+    cycles = problem.cycles(products)
+    layout, part = _units(problem, products, LINE // 2, plan.team(cycles))
+    convolution, units = _convolution(problem, layout, part, (2, 2, 1), reorder.out)
+    (planes, rows, columns), runs = layout.tap_offsets, layout.slab.width.runs
+    lines = [(channel * runs + run, slot) for channel in range(in_channels) for run, slot in layout.places[2]]
+    job = winograd.Winograd(
+        convolution,
+        depth.taps[0].shift,
+        planes,
+        rows,
+        layout.width_run,
+        len(lines),
+        [channel * layout.slab.pitch + column for channel in range(in_channels) for column in columns],
+        [line * winograd.stretch_stride(problem.out.element) + slot for line, slot in lines],
     )
-    units = parts * groups * math.prod(map(ceil_div, counts, chunks))
-    plan.run(weight_gradient.correlate, job, units, cycles, scratch_bytes(*weight_gradient.scratch_pieces(job)))
-    if not is_final:
-        sum_into(plan, shares, [0], dweight)
+    plan.run(winograd.convolve, job, units, cycles, scratch_bytes(*job.scratch_pieces()))

@@ -1,4 +1,7 @@
-"""Which input index each tap of a convolution reads, and where a slab keeps it."""
+"""Which input index each tap of a convolution reads, and where a slab keeps it.
+
+Arrays are (N, C, D, H, W), and a weight is (channels of the small side, those of the large side in a group, *kernel).
+"""
 
 import itertools
 import math
@@ -7,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm._kernels.conv.slab import Axis, Extent, Slab
+from fastnorm._kernels.conv.slab import Axis, Extent, Slab, Tiling
 from fastnorm._kernels.pack import padded
 from fastnorm._ops.operand import Operand
+from fastnorm._ops.steps import even_block
 from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div
 
 _FARTHEST = 1 << 40  # keeps every product of an index and a stride within a word
+LINE = 384  # positions: enough tiles to spread the cost of fetching their weights
 
 
 class Window(NamedTuple):
@@ -75,11 +80,29 @@ class Taps(NamedTuple):
         return firsts, places
 
 
-class SlabLayout:
-    """The slab of one input, for boxes of one size."""
+def long_axes_last(*operands: Operand) -> list[int]:
+    """An order of the spatial axes that moves those of size 1 out of the way of the vectors."""
+    return sorted(range(3), key=lambda axis: any(operand.shape[2 + axis] > 1 for operand in operands))
 
-    def __init__(self, x: Operand, axes: Sequence[Taps], block: Extent, element: Element) -> None:
-        runs = [taps.runs(reach) for taps, reach in zip(axes, (block.depth, block.height, 0), strict=True)]
+
+def reordered(order: Sequence[int], *operands: Operand) -> list[Operand]:
+    return [operand.transpose([0, 1, *(2 + axis for axis in order)]) for operand in operands]
+
+
+def line_block(whole: Extent, line: int, lanes: int) -> Extent:
+    """One plane of a box, of about `line` positions."""
+    width = whole.width if whole.width <= line else even_block(whole.width, line, lanes)
+    height = even_block(whole.height, max(1, line // width))
+    samples = even_block(whole.samples, max(1, line // (height * width))) if height == whole.height else 1
+    return Extent(samples, 1, height, width)
+
+
+class SlabLayout:
+    """The slab of one input, for boxes of one size. With `gaps`, near width taps share a run."""
+
+    def __init__(self, x: Operand, axes: Sequence[Taps], block: Extent, element: Element, gaps: bool = False) -> None:
+        reaches = block.depth, block.height, element.lanes * gaps // max(1, len(axes[2].taps) - 1)
+        runs = [taps.runs(reach) for taps, reach in zip(axes, reaches, strict=True)]
         extras = [max((slot for _, slot in places.values()), default=0) for _, places in runs]
         depth, height, width = (
             Axis(size, stride if size > 1 else 1, taps.step, len(firsts), firsts, extra)
@@ -87,20 +110,23 @@ class SlabLayout:
                 x.shape[2:], x.strides[2:], axes, runs, extras, strict=True
             )
         )
-        row = block.samples * block.width
-        plane = padded((block.height + height.extra) * row + element.lanes, element)
+        self.tiling = Tiling(Extent(x.shape[0], *(taps.positions for taps in axes)), block, width.extra)
+        plane = padded((block.height + height.extra) * self.tiling.row + 2 * element.lanes, element)
         depth_run = (block.depth + depth.extra) * plane
-        strides = (depth_run, plane), (depth.runs * depth_run, row), (height.runs * depth.runs * depth_run, 0)
-        self.slab = Slab(x, *x.strides[:2], depth, height, width, plane, padded(width.runs * strides[2][0], element))
-        self._axes, self._runs, self._strides = axes, runs, strides
+        self.width_run = height.runs * depth.runs * depth_run
+        self.slab = Slab(x, *x.strides[:2], depth, height, width, plane, padded(width.runs * self.width_run, element))
+        self._axes = axes
+        # For each tap of each axis: its run and its slot, and the offset that those make.
+        self.places = [[places[tap.shift] for tap in taps.taps] for taps, (_, places) in zip(axes, runs, strict=True)]
+        strides = (depth_run, plane), (depth.runs * depth_run, self.tiling.row), (self.width_run, 1)
+        self.tap_offsets = [
+            [run * run_stride + slot * slot_stride for run, slot in places]
+            for places, (run_stride, slot_stride) in zip(self.places, strides, strict=True)
+        ]
 
     def offsets(self, channels: int) -> list[int]:
         """Where each k starts."""
-        offsets = [
-            [places[tap.shift][0] * run_stride + places[tap.shift][1] * slot_stride for tap in taps.taps]
-            for taps, (_, places), (run_stride, slot_stride) in zip(self._axes, self._runs, self._strides, strict=True)
-        ]
-        return _for_each_k(self._axes, offsets, channels, self.slab.pitch)
+        return _for_each_k(self._axes, self.tap_offsets, channels, self.slab.pitch)
 
 
 def weight_offsets(axes: Sequence[Taps], strides: Sequence[int], channels: int, channel_stride: int) -> list[int]:
@@ -123,7 +149,7 @@ def _for_each_k(axes: Sequence[Taps], offsets: Sequence[list[int]], channels: in
     ]
     starts = [channel * channel_stride for channel in range(channels)]
     table: list[int] = []
-    for depths, heights, widths in itertools.product(*by_phase):
-        plane = [width + height for width in widths for height in heights]
+    for depths, *plane_taps in itertools.product(*by_phase):
+        plane = [sum(offsets) for offsets in itertools.product(*reversed(plane_taps))]
         table += [depth + start + offset for depth in depths for start in starts for offset in plane]
     return table

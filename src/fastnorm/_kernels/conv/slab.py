@@ -1,8 +1,9 @@
 """A cache-sized copy of the input, in which every tap sees a box of positions as contiguous lines.
 
 Along one axis, a tap reads index `position * step + shift`. A run is a copy of the input at those indices for one
-shift, `extra` slots longer than the box, so that it also serves the shifts a few steps further on. The width has a
-run for each shift, which leaves no gaps between rows; the height and the depth share theirs. The layout is
+shift, `extra` slots longer than the box, so that it also serves the shifts a few steps further on. Extra
+slots of the width leave a gap after each row, whose sums are wasted; narrow rows have a run for each shift instead.
+The layout is
 
     [channel] [width run] [height run] [depth run] [depth slot] [height slot] [sample] [width slot]
 
@@ -53,10 +54,11 @@ class Box(NamedTuple):
 class Tiling(NamedTuple):
     whole: Extent
     block: Extent
+    gap: Int = 0  # the extra slots of the width
 
     @property
     def counts(self) -> list[Int]:
-        return [ceil_div(size, block) for size, block in zip(*self, strict=True)]
+        return [ceil_div(size, block) for size, block in zip(self.whole, self.block, strict=True)]
 
     @property
     def boxes(self) -> Int:
@@ -64,13 +66,18 @@ class Tiling(NamedTuple):
         return samples * depth * height * width
 
     @property
+    def sample_row(self) -> Int:
+        return self.block.width + self.gap
+
+    @property
     def row(self) -> Int:
         """From one height slot to the next."""
-        return self.block.samples * self.block.width
+        return self.block.samples * self.sample_row
 
     def box(self, index: Int) -> Box:
-        first = Extent(*(at * block for at, block in zip(unravel(index, *self.counts[1:]), self.block, strict=True)))
-        return Box(first, Extent(*(minimum(size - at, block) for at, size, block in zip(first, *self, strict=True))))
+        first = [at * block for at, block in zip(unravel(index, *self.counts[1:]), self.block, strict=True)]
+        count = [minimum(size - at, block) for at, size, block in zip(first, self.whole, self.block, strict=True)]
+        return Box(Extent(*first), Extent(*count))
 
 
 class Slab(NamedTuple):
@@ -80,7 +87,7 @@ class Slab(NamedTuple):
     depth: Axis
     height: Axis
     width: Axis
-    plane: Int  # from one depth slot to the next, with room for a store to overrun
+    plane: Int  # from one depth slot to the next, with room for two vectors of zeros
     pitch: Int  # from one channel to the next
 
     def table_size(self, block: Extent) -> Int:
@@ -114,6 +121,7 @@ def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
     """Right to left, so that a vector that overruns its row is overwritten. A `step` of 0 stands for any."""
     kind, lanes = line.element.kind, line.element.lanes
     vectors = ceil_div(rows.width, lanes)
+    line[Span(rows.count * rows.width, 2 * lanes)] = 0.0  # what spare lanes read: stale bits could be slow subnormals
     for index in loop(vectors):
         at = (vectors - 1 - index) * lanes
         low, high = (clamp(end - at, 0, lanes).to(I32) for end in (rows.low, rows.high))
@@ -147,8 +155,9 @@ def _planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]
 
 @outlined
 def fill_slab(
-    slab: Slab, block: Extent, box: Box, first_channel: Int, channels: Int, out: Pointer, table: Pointer
+    slab: Slab, tiling: Tiling, box: Box, first_channel: Int, channels: Int, out: Pointer, table: Pointer
 ) -> None:
+    block = tiling.block
     width, run_size = slab.width, slab.depth.runs * (block.depth + slab.depth.extra) * slab.plane
     step = width.step * width.stride
     for height_run in loop(slab.height.runs):
@@ -156,7 +165,8 @@ def fill_slab(
         for in_input, in_run in _planes(slab, block, box):
             for width_run in loop(width.runs):
                 shift = width.shifts[width_run]
-                rows = _Rows(table, count, block.width, *width.inside(shift, box.first.width, box.count.width), step)
+                inside = width.inside(shift, box.first.width, box.count.width + tiling.gap)
+                rows = _Rows(table, count, tiling.sample_row, *inside, step)
                 source = slab.data + (in_input + (box.first.width * width.step + shift) * width.stride)
                 lines = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
                 for known in switch(select((step == 1) | (step == 2), step, 0), (1, 2, 0)):

@@ -72,7 +72,7 @@ def _add_products(
 def correlate(job: WeightGradient, start: Int, stop: Int, scratch: Scratch) -> None:
     """A unit is (part of the boxes, group, chunk of large channels, chunk of small channels)."""
     small, large, table, buffer = (scratch.take(*piece) for piece in scratch_pieces(job))
-    sums, block = Block(buffer, job.sums_stride), job.tiling.block
+    sums = Block(buffer, job.sums_stride)
     chunks = [ceil_div(*channels) for channels in (job.large_channels, job.small_channels)]
     for unit in loop(start, stop):
         part, group, large_chunk, small_chunk = unravel(unit, job.groups, *chunks)
@@ -84,8 +84,8 @@ def correlate(job: WeightGradient, start: Int, stop: Int, scratch: Scratch) -> N
         fill(buffer, rows * sums.row_stride)
         for index in loop(part * job.part, minimum((part + 1) * job.part, job.tiling.boxes)):
             box = job.tiling.box(index)
-            fill_slab(job.small, block, box, group * job.small_channels.count + first_small, rows, small, table)
-            fill_slab(job.large, block, box, group * job.large_channels.count + first_large, larges, large, table)
+            fill_slab(job.small, job.tiling, box, group * job.small_channels.count + first_small, rows, small, table)
+            fill_slab(job.large, job.tiling, box, group * job.large_channels.count + first_large, larges, large, table)
             for tap in loop(job.depth_taps):
                 low, high = job.large.depth.inside(job.depth_shifts[tap], box.first.depth, box.count.depth)
                 with when(low < high):
