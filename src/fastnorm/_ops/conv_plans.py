@@ -31,9 +31,10 @@ from fastnorm._simd.tile import Block
 from fastnorm._simd.value import ceil_div
 
 _SLAB_BYTES = 1 << 20
-_CHUNK = 48  # output channels whose sums stay in the second-level cache
+_CHUNK = 72  # output channels whose sums stay in the second-level cache
 # Estimates in cycles: for a vector copied into a slab, written out or transformed; and for starting on a line.
-_COPY, _WRITE, _TRANSFORM, _START = 3, 2, 2, 200
+_COPY, _WRITE, _TRANSFORM, _START = 4, 2, 4, 200
+_WEIGHTS, _LOW_TILE = 1, 0.5  # in vectors of a line: fetching its weights, and ending on a tile of one vector
 _WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
 
 
@@ -87,21 +88,23 @@ def _halvings(most: int) -> Iterator[int]:
     return (most >> power for power in range(most.bit_length()))
 
 
-def _units(problem: _Problem, products: int, line: int, team: int) -> tuple[SlabLayout, int]:
+def _units(problem: _Problem, products: int, transforms: int, team: int) -> tuple[SlabLayout, int]:
     """The slab and the output channels of a unit, for which the team ends soonest."""
     x, axes, wide = problem.x, problem.axes, problem.out.element.wide
     (groups, out_channels, in_channels), phases = problem.channels, math.prod(axis.phases for axis in axes)
 
     def cost(choice: tuple[SlabLayout, int]) -> float:
         (slab, tiling), part = (choice[0].slab, choice[0].tiling), choice[1]
-        vectors = ceil_div(tiling.block.height * tiling.row, wide.lanes)
-        plane = (vectors + 1) * in_channels * products * part / 2 + phases * (_START + _WRITE * vectors * part)
+        vectors = ceil_div(tiling.block.height * tiling.row - tiling.gap, wide.lanes)
+        tiles = vectors + _LOW_TILE * (vectors % tile.vectors() == 1)
+        plane = (tiles + _WEIGHTS) * in_channels * products * part / 2 + phases * (_START + _WRITE * vectors * part)
+        plane += transforms * _TRANSFORM * vectors * in_channels * slab.width.runs
         unit = tiling.block.depth * plane + _COPY * in_channels * slab.pitch / wide.lanes
         excess = max(1, in_channels * slab.pitch * wide.size / _SLAB_BYTES) ** 0.25
         return float(finish_time(groups * tiling.boxes * ceil_div(out_channels, part), team) * unit * excess)
 
     whole = Extent(x.shape[0], *(axis.positions for axis in axes))
-    planes = dict.fromkeys(line_block(whole, max(line >> power, 1), wide.lanes) for power in range(3))
+    planes = dict.fromkeys(line_block(whole, LINE * share // 12, wide.lanes) for share in (12, 9, 6, 4, 2))
     depths = dict.fromkeys(even_block(whole.depth, most) for most in _halvings(min(whole.depth, 16)))
     gaps = (False, True) if len(axes[2].taps) > 1 and whole.width > wide.lanes else (False,)
     layouts = [
@@ -135,7 +138,7 @@ def _by_gathering(plan: Plan, problem: _Problem) -> None:
     reorder = _reorder(plan, problem, weight_offsets(axes, weight.strides[3:], in_channels, weight.strides[2]))
     plan.run(gather.reorder_weight, reorder, problem.out.shape[1], 2 * reorder.out.data.size)
     cycles = problem.cycles(tap_count(axes))
-    layout, part = _units(problem, tap_count(axes), LINE, plan.team(cycles))
+    layout, part = _units(problem, tap_count(axes), 0, plan.team(cycles))
     convolution, units = _convolution(problem, layout, part, [axis.phases for axis in axes], reorder.out)
     depth, height, width = (axis.phase_starts() for axis in axes)
     job = Gather(convolution, (depth, height, width), [tap.shift for tap in axes[0].taps], layout.offsets(in_channels))
@@ -156,7 +159,7 @@ def _suits_winograd(problem: _Problem) -> bool:
         len(range(max(-tap.shift, 0), min(problem.x.shape[2] - tap.shift, depth.positions))) for tap in depth.taps
     )
     squares = ceil_div(depth.positions, 2) * ceil_div(height.positions, 2)
-    transforms = _TRANSFORM * (out_channels + in_channels * len(width.taps))
+    transforms = _TRANSFORM * (out_channels + in_channels)
     return bool(1.1 * 16 * squares * (product + transforms) < 3 * planes * height.positions * product)
 
 
@@ -174,7 +177,7 @@ def _by_winograd(plan: Plan, problem: _Problem) -> None:
     ]
     problem, products = problem._replace(axes=[*squares, width]), 16 * len(width.taps)
     cycles = problem.cycles(products)
-    layout, part = _units(problem, products, LINE // 2, plan.team(cycles))
+    layout, part = _units(problem, products, 16, plan.team(cycles))
     convolution, units = _convolution(problem, layout, part, (2, 2, 1), reorder.out)
     (planes, rows, columns), runs = layout.tap_offsets, layout.slab.width.runs
     lines = [(channel * runs + run, slot) for channel in range(in_channels) for run, slot in layout.places[2]]

@@ -75,7 +75,7 @@ class Items(NamedTuple):
     c: Int
 
 
-def _tile(rows: int, columns: Sequence[Span], depth: Int, a: Left, b: Right, c: Block, addend: Block | None) -> None:
+def _tile(rows: int, columns: Sequence[Span], turn: Int, depth: Int, a: Left, b: Right, c: Block, addend: Block | None) -> None:
     kind, width = c.data.element.kind, panel_width(c.data.element)
     in_b = [span._replace(at=span.at // width * b.panel_stride + span.at % width) for span in columns]
     sums = [[Var(constant(0, kind, span.lanes)) for span in columns] for _ in range(rows)]
@@ -94,6 +94,8 @@ def _tile(rows: int, columns: Sequence[Span], depth: Int, a: Left, b: Right, c: 
         return b.data + (k * b.row_stride if b.offsets is None else b.offsets[k])
 
     a_rows = [(a.data + i * a.row_stride).opaque() for i in range(rows)]
+    # The first tiles of a row each fetch a share of the next rows of a.
+    coming = [(a.data + (rows + minimum(2 * turn, ROWS - 2) + i) * a.row_stride).opaque() for i in range(2)]
     done = Var(0)
     if rows >= ROWS - 2 and len(columns) == vectors() and columns[-1].count is None:
         # The tiles that do nearly all the work. A stride of 1 turns their address arithmetic into constants.
@@ -102,6 +104,8 @@ def _tile(rows: int, columns: Sequence[Span], depth: Int, a: Left, b: Right, c: 
                 done.set(depth & -_UNROLL)
                 a_at, b_at = Var(a.data.address), Var(b.data.address)
                 for k in loop(0, done.get(), _UNROLL):
+                    for row in coming if along_k else ():
+                        row.prefetch(k)
                     for step in range(_UNROLL):
                         if along_k:
                             lefts = [row + (k + step) for row in a_rows]
@@ -161,7 +165,7 @@ def multiply(
             for item in [0] if items is None else loop(items.count):
                 a_step, b_step, c_step = (0, 0, 0) if items is None else (item * step for step in items[1:])
                 tile_a, tile_b = a._replace(data=a_start + a_step), b._replace(data=b_start + b_step)
-                _tile(height, spans_, depth, tile_a, tile_b, c.at(i, j + c_step), tile_addend)
+                _tile(height, spans_, j // panel_width(element), depth, tile_a, tile_b, c.at(i, j + c_step), tile_addend)
 
 
 class Lines(NamedTuple):

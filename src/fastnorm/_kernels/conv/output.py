@@ -62,6 +62,7 @@ def _write(rows: _Rows, channels: Int, sums: Block, bias: Pointer, out: Block) -
                 for span in spans(rows.width, step * lanes):
                     whole = Span(span.at >> (step - 1), lanes)
                     values = source[whole] if step == 1 else interleave(source[whole], source[whole.moved(rows.odd)])
+                    target.prefetch(span.at + out.row_stride)
                     target[span] = values + offset
 
 

@@ -115,6 +115,8 @@ class _Rows(NamedTuple):
     low: Value  # the width slots that lie in the input
     high: Value
     step: Int  # between them, in the input's elements
+    source_ahead: Int  # like the next, to the same place in a later channel, for prefetching
+    line_ahead: Int
 
 
 def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
@@ -135,8 +137,10 @@ def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
             if step:
                 with when(offset != _PADDING, likely=True):
                     start = source + (offset + at * step)
+                    start.prefetch(rows.source_ahead)
                     loaded = join([(start + i * lanes).masked(mask) for i, mask in enumerate(masks)])
                     vector.set((loaded if step == 1 else every_other(loaded)).to(kind))
+            target.prefetch(rows.line_ahead)
             target[Span(0, lanes)] = vector
             if not step:
                 with when(offset != _PADDING):
@@ -166,7 +170,7 @@ def fill_slab(
             for width_run in loop(width.runs):
                 shift = width.shifts[width_run]
                 inside = width.inside(shift, box.first.width, box.count.width + tiling.gap)
-                rows = _Rows(table, count, tiling.sample_row, *inside, step)
+                rows = _Rows(table, count, tiling.sample_row, *inside, step, slab.channel_stride, slab.pitch)
                 source = slab.data + (in_input + (box.first.width * width.step + shift) * width.stride)
                 lines = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
                 for known in switch(select((step == 1) | (step == 2), step, 0), (1, 2, 0)):

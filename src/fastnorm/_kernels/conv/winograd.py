@@ -119,6 +119,9 @@ def _transform_inputs(job: Winograd, square: _Square, i: Int, out: Block) -> Non
             start = square.start + (channel * conv.slab.pitch + run * job.width_run)
             planes = start + job.planes[first], start + job.planes[second]
             for at in loop(0, square.length + conv.tiling.gap, lanes):
+                for plane in planes:
+                    for row in rows[:2]:
+                        plane.prefetch(at + row + 2 * conv.slab.pitch)
                 zero = constant(0, kind, lanes)
                 d = [planes[0][Span(at + row, lanes)] if present & 1 else zero for row in rows]
                 if present & 2:
@@ -145,13 +148,13 @@ def _add_outputs(i: Int, channels: Int, length: Int, products: Block, sums: Bloc
 
 
 @outlined
-def _repair(job: Winograd, square: _Square, real: Int, channel: Int, channels: Int, sums: Block) -> None:
-    """Compute directly those of the first `real` sums that are not finite."""
+def _repair(job: Winograd, square: _Square, channel: Int, channels: Int, sums: Block) -> None:
+    """Compute directly the sums that are not finite."""
     kind, lanes = sums.data.element.kind, sums.data.element.lanes
     for corner in loop(4):
         for index in loop(channels):
             row = sums.at(corner * channels + index).data
-            for at, count in blocks(0, real, lanes):
+            for at, count in blocks(0, square.length, lanes):
                 fast = row[Span(at, lanes)]
                 with when(any_lane(~is_finite(Span(at, lanes, count).keep(fast)))):
                     total = Var(constant(0, kind, lanes))
@@ -184,16 +187,16 @@ def convolve(job: Winograd, start: Int, stop: Int, scratch: Scratch) -> None:
         stretch = round_up(ceil_div(length, ceil_div(length, _STRETCH)), panel_width(slab.element))
         for slot in loop(box.count.depth):
             position = box.first.depth + slot
-            for at, count in blocks(0, length, minimum(stretch, _STRETCH)):
-                square = _Square(slab + (slot * conv.slab.plane + at), count, 2 * position + job.depth_shift)
-                for i in loop(4):
-                    _transform_inputs(job, square, i, inputs)
+            whole = _Square(slab + slot * conv.slab.plane, length, 2 * position + job.depth_shift)
+            for i in loop(4):
+                for at, count in blocks(0, length, minimum(stretch, _STRETCH)):
+                    _transform_inputs(job, whole._replace(start=whole.start + at, length=count), i, inputs)
                     for j in loop(4):
                         weight, patches = job.weight(4 * i + j, channel), inputs.at(j * job.lines).data
                         sum_terms(weight, patches, job.offsets, job.terms, channels, count, products.at(j * channels))
                     _add_outputs(i, channels, count, products, sums.at(0, at))
-                with when(~_are_finite(4 * channels, count, sums.at(0, at)), likely=False):
-                    _repair(job, square, count, channel, channels, sums.at(0, at))
+            with when(~_are_finite(4 * channels, length, sums), likely=False):
+                _repair(job, whole, channel, channels, sums)
             for corner in loop(2 * conv.out.depth.at(position)):
                 plane, phase = 2 * position + (corner >> 1), (corner & 1, 0)
                 write_line(conv.out, conv.tiling, box, plane, phase, channel, channels, sums.at(corner * channels))
