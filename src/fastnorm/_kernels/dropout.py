@@ -34,7 +34,7 @@ def draw_mask(job: Draw, start: Int, stop: Int, scratch: Scratch) -> None:
     for at in loop(first, end, lanes):
         below, tied = Var(constant(0, I32, lanes)), Var(constant(-1, I32, lanes))
         digits, draw = Var(job.threshold), Var(0)
-        with repeat_while(lambda: (digits != 0) & any_lane(tied != 0)):  # noqa: B023
+        with repeat_while(lambda: (digits != 0) & any_lane(tied != 0)):
             counter = [iota(lanes) + at.to(I32), *(word.to(I32).splat(lanes) for word in (at >> 32, draw, as_value(0)))]
             for random in philox(counter, key):
                 digit = -(digits >> 63).to(I32)  # p's, in all 32 places

@@ -42,8 +42,8 @@ def map_elements(job: Map, start: Int, stop: Int, scratch: Scratch) -> None:
     for row, first, count in pieces(start, stop, job.width, PIECE):
         inputs = [source.row(row, count, buffer, first) for source, buffer in zip(job.inputs, buffers, strict=True)]
         out = job.out + (row * job.width + first)
-        # Two registers at a time hide the latency of a long polynomial.
-        for span in output_spans(out, count, 2 * out.element.lanes, job.streaming):
+        # Four registers at a time hide the latency of a long polynomial.
+        for span in output_spans(out, count, 4 * out.element.lanes, job.streaming):
             out[span] = _formula(job, *(source[span] for source in inputs))
     finish_streaming(job.streaming)
 
@@ -60,7 +60,7 @@ class Copy(NamedTuple):
 
 def copy(job: Copy, start: Int, stop: Int, scratch: Scratch) -> None:
     """out = source / divisor, between any layouts and types."""
-    element, lanes = job.out.element, job.out.element.wide.lanes
+    element = job.out.element
     buffer, staging = job.source.buffer(scratch, PIECE), scratch.take(element, PIECE)
     for row, first, count in pieces(start, stop, job.width, PIECE):
         source = job.source.row(row, count, buffer, first)
@@ -68,7 +68,7 @@ def copy(job: Copy, start: Int, stop: Int, scratch: Scratch) -> None:
         dense = out.where(job.out_step == 1, staging)
         for span in output_spans(dense, count, element.lanes, job.streaming):
             value = source[span]
-            for divides in cases(job.divisor != 1):
+            for divides in cases(source.element.size > element.size or job.divisor != 1):
                 dense[span] = (value.to(job.divisor.kind) / job.divisor) if divides else value
         with when(job.out_step != 1):
             for index in loop(count):

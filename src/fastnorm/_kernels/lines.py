@@ -1,24 +1,22 @@
-"""The two ways in which a kernel runs along the axis that it normalises, behind one interface.
+"""The three ways in which a kernel runs along the axis that it normalises, behind one interface.
 
-What is known of a `Row` is a scalar; of `Columns`, a vector with one lane for each. Code written on `Value`s
-serves both.
+What is known of a `Row` is a scalar. Of a `Band` of short rows, or of `Columns`, it is a vector with one lane for
+each line. Code written on `Value`s serves all three.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from fastnorm._kernels.rows import Rows, Walk
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop
-from fastnorm._simd.memory import Data, Pointer, Span, output_spans, spans
-from fastnorm._simd.shuffle import fold, widened
-from fastnorm._simd.value import F64, Int, Kind, Value, Var, ceil_div, constant, lanes_of, maximum, minimum, pairwise
+from fastnorm._simd.memory import Pointer, Span, output_spans, spans
+from fastnorm._simd.shuffle import fold, fold_each, from_lanes, widened
+from fastnorm._simd.value import F64, Int, Kind, Value, Var, constant, lanes_of, maximum, pairwise
 
-Terms: TypeAlias = Callable[["Place", Sequence[Value]], Sequence[Value]]  # (place, sums so far) -> new sums
-
-MOST_TOGETHER = 8  # lines that go through one pass before the next
+BAND = 4
 _CHAIN = 16  # the terms that a lane adds in the working type before its sum moves to float64
 _UNROLL = 4
+_LOWEST = float("-inf")
 
 
 class Place(NamedTuple):
@@ -26,166 +24,187 @@ class Place(NamedTuple):
 
     span: Span
     row: Int = None  # of `Columns`
-
-    def of(self, array: "Strip") -> Span:
-        return self.span if self.row is None else self.span.moved(self.row * array.stride)
+    member: int | None = None  # of a `Band`
 
     @property
     def parameter(self) -> Span | Value:
         """The index of this place's weight."""
         return self.span if self.row is None else self.row
 
+    def pick(self, statistic: Value) -> Value:
+        return statistic.lane(self.member) if self.member is not None and statistic.lanes else statistic
+
+
+Step: TypeAlias = Sequence[Place]  # places that share their weight
+Terms: TypeAlias = Callable[[Step, Sequence[Sequence[Value]]], Sequence[Sequence[Value]]]  # each place's sums, updated
+
+
+def each(terms: Callable[[Place, Sequence[Value]], Sequence[Value]]) -> Terms:
+    return lambda step, sums: [terms(*pair) for pair in zip(step, sums, strict=True)]
+
 
 class Strip(NamedTuple):
-    """One array's part of a line, indexed by `Place`."""
+    """One array's part of a line."""
 
-    data: Pointer
+    members: Sequence[Pointer]
     stride: Int = None  # between the rows of `Columns`
 
+    def _find(self, place: Place) -> tuple[Pointer, Span]:
+        return self.members[place.member or 0], place.span.moved(0 if place.row is None else place.row * self.stride)
+
+    def or_else(self, condition: Value, other: "Strip") -> "Strip":
+        """This strip if `condition` holds. Only for prefetching, since the other's stride and type are lost."""
+        pairs = zip(self.members, other.members, strict=True)
+        return self._replace(members=[mine.where(condition, theirs.view(mine.element)) for mine, theirs in pairs])
+
     def read(self, place: Place) -> Value:
-        return self.data[place.of(self)]
+        data, span = self._find(place)
+        return data[span]
 
     def write(self, place: Place, value: Value) -> None:
-        self.data[place.of(self)] = value
+        data, span = self._find(place)
+        data[span] = value
 
     def write_beside(self, leader: "Strip", place: Place, value: Value) -> None:
         """Write at a place that was chosen for `leader`, and so may not be aligned for streaming here."""
-        alike = (self.data.address ^ leader.data.address) & (CACHE_LINE - 1) == 0
-        for streaming in cases(place.span.streaming and self.data.element is leader.data.element and alike):
+        mine, other = self.members[0], leader.members[0]
+        alike = mine.element is other.element and (mine.address ^ other.address) & (CACHE_LINE - 1) == 0
+        for streaming in cases(place.span.streaming and alike):
             self.write(place._replace(span=place.span._replace(streaming=streaming)), value)
 
-    def prefetch(self, place: Place, ahead: Int) -> None:
-        span, size = place.of(self), self.data.element.size
-        if span.slot * span.lanes * size % CACHE_LINE == 0:
-            for lane in range(0, span.lanes, CACHE_LINE // size):
-                self.data.prefetch(span.at + ahead + lane)
+    def prefetch(self, place: Place, ahead: Int = 0) -> None:
+        """Once for each cache line, as far as unrolling can tell."""
+        data, span = self._find(place)
+        if (
+            span.count is None or place.row is not None
+        ) and span.slot * span.lanes * data.element.size % CACHE_LINE == 0:
+            for lane in range(0, span.lanes, CACHE_LINE // data.element.size):
+                data.prefetch(span.at + ahead + lane)
+
+
+def _zeros(many: int, kind: Kind, lanes: int) -> list[Var]:
+    return [Var(constant(0, kind, lanes)) for _ in range(many)]
+
+
+def _add(step: Step, chains: Sequence[Sequence[Var]], terms: Terms) -> None:
+    for place, sums, updated in zip(step, chains, terms(step, chains), strict=True):
+        for chain, total in zip(sums, updated, strict=True):
+            chain.set(place.span.keep(total, chain))
 
 
 class Row(NamedTuple):
-    """`count` contiguous elements."""
+    """`length` contiguous elements."""
 
-    count: Int
+    length: Int
     kind: Kind
 
-    def statistic(self, array: Pointer) -> Value:
-        return array[0]
+    @property
+    def statistic(self) -> Span | int:
+        """The index of this line's statistics."""
+        return 0
 
-    def record(self, array: Pointer, value: Value) -> None:
-        array[0] = value
-
-    def places(self, out: Pointer, streaming: Int = 0) -> Iterator[Place]:
-        for span in output_spans(out, self.count, lanes_of(self.kind), streaming, unroll=2):
-            yield Place(span)
+    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
+        data = out.members[0]
+        registers = data.element.wide.size // data.element.size  # narrowing two at once saves shuffles
+        for span in output_spans(data, self.length, registers * lanes_of(self.kind), streaming, _UNROLL // registers):
+            yield [Place(span)]
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
-        """Float64 sums, in an order that depends on the count alone."""
+        """Float64 sums, in an order that depends on the length alone."""
         lanes, unroll = lanes_of(self.kind), _UNROLL if many < 3 else _UNROLL // 2
-        totals = [Var(constant(0, F64, lanes_of(F64))) for _ in range(many)]
-        for first, count in blocks(0, self.count, _CHAIN * unroll * lanes):
-            chains = [[Var(constant(0, self.kind, lanes)) for _ in totals] for _ in range(unroll)]
+        totals = _zeros(many, F64, lanes_of(F64))
+        for first, count in blocks(0, self.length, _CHAIN * unroll * lanes):
+            chains = [_zeros(many, self.kind, lanes) for _ in range(unroll)]
             for span in spans(count, lanes, unroll, first):
-                for chain, total in zip(chains[span.slot], terms(Place(span), chains[span.slot]), strict=True):
-                    chain.set(span.keep(total, chain))
+                _add([Place(span)], [chains[span.slot]], terms)
             for total, parts in zip(totals, zip(*chains, strict=True), strict=True):
                 total += widened(pairwise(parts), F64)
         return [fold(total) for total in totals]
 
     def largest(self, strip: Strip) -> Value:
         """Leaving out NaN."""
-        peaks = [Var(constant(float("-inf"), self.kind, lanes_of(self.kind))) for _ in range(_UNROLL)]
-        for span in spans(self.count, lanes_of(self.kind), _UNROLL):
-            peaks[span.slot].set(maximum(peaks[span.slot], span.keep(strip.read(Place(span)), float("-inf"))))
+        peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(_UNROLL)]
+        for span in spans(self.length, lanes_of(self.kind), _UNROLL):
+            peaks[span.slot].set(maximum(peaks[span.slot], span.keep(strip.read(Place(span)), _LOWEST)))
         return fold(pairwise(peaks, maximum), maximum)
 
     def first(self, strip: Strip) -> Value:
-        return strip.data[0]
+        return strip.members[0][0]
+
+
+class Band(NamedTuple):
+    """Short rows side by side: they share their loops, their weights, and one vector's square root and division."""
+
+    length: Int
+    kind: Kind
+    real: Int  # members; the others read zeros and write to scratch
+
+    @property
+    def statistic(self) -> Span:
+        return Span(0, BAND, self.real)
+
+    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
+        return self._steps(0, self.length)
+
+    def _steps(self, first: Int, count: Int) -> Iterator[Step]:
+        for span in spans(count, lanes_of(self.kind), start=first):
+            yield [Place(span, member=member) for member in range(BAND)]
+
+    def sums(self, many: int, terms: Terms) -> list[Value]:
+        lanes, totals = lanes_of(self.kind), _zeros(many, F64, BAND)
+        for first, count in blocks(0, self.length, _CHAIN * lanes):
+            chains = [_zeros(many, self.kind, lanes) for _ in range(BAND)]
+            for step in self._steps(first, count):
+                _add(step, chains, terms)
+            for total, members in zip(totals, zip(*chains, strict=True), strict=True):
+                total += fold_each(members).to(F64)
+        return [total.get() for total in totals]
+
+    def largest(self, strip: Strip) -> Value:
+        peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(BAND)]
+        for step in self._steps(0, self.length):
+            for place, peak in zip(step, peaks, strict=True):
+                peak.set(maximum(peak, place.span.keep(strip.read(place), _LOWEST)))
+        return fold_each(peaks, maximum)
+
+    def first(self, strip: Strip) -> Value:
+        return from_lanes([member[0] for member in strip.members])
 
 
 class Columns(NamedTuple):
-    """The lines that run down `count` rows from the lanes of one span."""
+    """The lines that run down `length` rows from the lanes of one span."""
 
-    count: Int
+    length: Int
     kind: Kind
-    span: Span
+    statistic: Span
 
-    def statistic(self, array: Pointer) -> Value:
-        return array[self.span]
+    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
+        return self._steps(0, self.length)
 
-    def record(self, array: Pointer, value: Value) -> None:
-        array[self.span] = value
-
-    def places(self, out: Pointer, streaming: Int = 0) -> Iterator[Place]:
-        return self._places(0, self.count)
-
-    def _places(self, start: Int, stop: Int) -> Iterator[Place]:
-        for whole in cases(self.span.count == self.span.lanes):
+    def _steps(self, start: Int, stop: Int) -> Iterator[Step]:
+        span = self.statistic
+        for whole in cases(span.count == span.lanes):
             for row in loop(start, stop):
-                yield Place(Span(0, self.span.lanes) if whole else self.span, row)
+                yield [Place(Span(0, span.lanes) if whole else span, row)]
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
-        totals = [Var(constant(0, F64, self.span.lanes)) for _ in range(many)]
-        for first, count in blocks(0, self.count, _CHAIN):
-            chains = [Var(constant(0, self.kind, self.span.lanes)) for _ in totals]
-            for place in self._places(first, first + count):
-                for chain, total in zip(chains, terms(place, chains), strict=True):
-                    chain.set(total)
+        totals = _zeros(many, F64, self.statistic.lanes)
+        for first, count in blocks(0, self.length, _CHAIN):
+            chains = _zeros(many, self.kind, self.statistic.lanes)
+            for step in self._steps(first, first + count):
+                _add(step, [chains], terms)
             for total, chain in zip(totals, chains, strict=True):
                 total += chain.to(F64)
         return [total.get() for total in totals]
 
     def largest(self, strip: Strip) -> Value:
-        peak = Var(constant(float("-inf"), self.kind, self.span.lanes))
-        for place in self._places(0, self.count):
+        peak = Var(constant(_LOWEST, self.kind, self.statistic.lanes))
+        for (place,) in self._steps(0, self.length):
             peak.set(maximum(peak, strip.read(place)))
         return peak.get()
 
     def first(self, strip: Strip) -> Value:
-        return strip.data[self.span]
+        return strip.members[0][self.statistic]
 
 
-Line: TypeAlias = Row | Columns
-
-
-class Planes(NamedTuple):
-    """An input as a list of matrices with contiguous rows, to be taken as `Columns`."""
-
-    data: Data
-    walk: Walk
-    stride: Int
-
-
-def column_lanes(kind: Kind) -> int:
-    """A cache line of float32, and at least two registers to hide latency."""
-    return max(2 * lanes_of(kind), 16)
-
-
-class Site(NamedTuple):
-    """Where one unit's line lies in every array of a job."""
-
-    line: Line
-    outer: Int  # the index of the row or plane
-    column: Int = None
-    width: Int = None  # of a plane
-
-    @classmethod
-    def find(cls, unit: Int, count: Int, width: Int, kind: Kind) -> "Site":
-        """A `width` of None means rows."""
-        if width is None:
-            return cls(Row(count, kind), unit)
-        lanes = column_lanes(kind)
-        outer, block = divmod(unit, ceil_div(width, lanes))
-        span = Span(0, lanes, minimum(width - block * lanes, lanes))
-        return cls(Columns(count, kind, span), outer, block * lanes, width)
-
-    def input(self, source: Rows | Planes, buffer: Pointer) -> Strip:
-        if isinstance(source, Rows):
-            return Strip(source.row(self.outer, self.line.count, buffer))
-        return Strip(source.data + (source.walk.offset(self.outer) + self.column), source.stride)
-
-    def output(self, out: Pointer) -> Strip:
-        if self.width is None:
-            return Strip(out + self.outer * self.line.count)
-        return Strip(out + (self.outer * self.line.count * self.width + self.column), self.width)
-
-    def statistics(self, array: Pointer) -> Pointer:
-        return array + (self.outer if self.width is None else self.outer * self.width + self.column)
+Line: TypeAlias = Row | Band | Columns

@@ -99,7 +99,7 @@ def _add_rows(
     fill(sums, count + lanes)
     row = Var(first)
     for tree in (TREE, 2, 1) if shrink == 1 else (1,):
-        with repeat_while(lambda: row + tree <= end):  # noqa: B023
+        with repeat_while(lambda: row + tree <= end):
             rows = [x.row(row + i, count, buffer + i * count, column) for i in range(tree)]
             for span in spans(count, lanes):
                 sums[Span(span.at, lanes)] += pairwise([terms[span] for terms in rows]).to(F64) * shrink

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastnorm._simd.control import cases, loop, repeat_while, when
+from fastnorm._simd.control import Merged, cases, loop, repeat_while, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
 from fastnorm._simd.value import Int, Value, Var, as_value, minimum, round_up
@@ -48,6 +48,17 @@ class Rows(NamedTuple):
         with when(self.step != 1, likely=False):
             _gather(buffer, start, self.step, count)
         return start.where(self.step == 1, buffer)
+
+    def band(self, first: Int, real: Int, height: int, count: Int, buffer: Pointer) -> list[Pointer]:
+        """`height` rows, of which only the first `real` may be read. Evenly spaced ones cost an addition each."""
+        addresses = Merged()
+        for is_even in cases((self.step == 1) & (self.walk.inner_axes == 0)):
+            if is_even:
+                rows = [self.data + (first + i) * self.walk.stride for i in range(height)]
+            else:
+                rows = [self.row(first + minimum(real - 1, i), count, buffer + i * count) for i in range(height)]
+            addresses.set(*(row.address for row in rows))
+        return [Pointer.at_address(address, self.data.element) for address in addresses.get()]
 
 
 @outlined

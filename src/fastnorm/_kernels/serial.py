@@ -3,9 +3,11 @@
 from typing import Any
 
 from fastnorm._kernels import softmax
-from fastnorm._kernels.norm.forward import Forward, Lines, normalise
+from fastnorm._kernels.norm.forward import Forward, normalise
+from fastnorm._kernels.norm.statistics import Formula
 from fastnorm._kernels.product import DEPTH
 from fastnorm._kernels.rows import Rows, Walk
+from fastnorm._kernels.sites import Grid
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks
 from fastnorm._simd.element import FLOAT64
@@ -20,10 +22,9 @@ def _norm(centred: bool) -> Any:
         x: Pointer, weight: Pointer | None, bias: Pointer | None, y: Pointer, rows: Int, count: Int, eps: Float
     ) -> None:
         absent, unwanted = Pointer.null(x.element), Pointer.null(FLOAT64)
-        lines = Lines(Rows(x, Walk(count)), None, count, None, 1, as_value(1.0), eps, centred)
-        normalise(
-            Forward(lines, weight or absent, bias or absent, y, unwanted, unwanted, 0, count), 0, rows, Scratch(absent)
-        )
+        formula, source = Formula(centred, as_value(1.0), eps), Rows(x, Walk(count))
+        job = Forward(Grid(count), formula, source, None, weight or absent, bias or absent, y, unwanted, unwanted, 0)
+        normalise(job, 0, rows, Scratch(absent))
 
     return traced(run)
 
@@ -33,7 +34,7 @@ layer_norm_rows, rms_norm_rows = _norm(centred=True), _norm(centred=False)
 
 @traced
 def softmax_rows(x: Pointer, y: Pointer, rows: Int, count: Int) -> None:
-    softmax.softmax(softmax.Softmax(Rows(x, Walk(count)), count, None, 1, y), 0, rows, Scratch(Pointer.null(x.element)))
+    softmax.softmax(softmax.Softmax(Grid(count), Rows(x, Walk(count)), y), 0, rows, Scratch(Pointer.null(x.element)))
 
 
 @traced

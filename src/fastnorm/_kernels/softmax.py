@@ -1,22 +1,20 @@
-"""y = exp(x - max(x)) / sum(exp(x - max(x))). A unit is a row, or one vector of columns."""
+"""y = exp(x - max(x)) / sum(exp(x - max(x)))."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._kernels.lines import MOST_TOGETHER, Place, Planes, Site, Strip
+from fastnorm._kernels.lines import Line, Place, Strip, each
 from fastnorm._kernels.rows import Rows
-from fastnorm._simd.control import blocks, loop
+from fastnorm._kernels.sites import Grid, Planes, Sites
 from fastnorm._simd.element import LARGEST
 from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Data, Scratch
-from fastnorm._simd.pipeline import Shelf
 from fastnorm._simd.value import Int, Value, maximum, select
 
 
 class Softmax(NamedTuple):
+    grid: Grid
     x: Rows | Planes
-    count: Int
-    width: Int  # of a plane; None for rows
-    together: Int
     y: Data
 
 
@@ -30,30 +28,28 @@ def share(total: Value) -> Value:
     return select(total == 0, total, 1 / total)
 
 
+def exponentiate(line: Line, x: Strip, out: Strip | None, ahead: Int = None) -> tuple[Value, Value]:
+    """The peak, and the float64 sum of exp(x - peak), whose terms go to `out`."""
+    peak = finite_peak(line.largest(x))
+
+    def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
+        if ahead is not None:
+            x.prefetch(place, ahead)
+        term = exp_nonpositive(x.read(place) - place.pick(peak))
+        if out:
+            out.write(place, term)
+        return [sums[0] + term]
+
+    return peak, line.sums(1, each(terms))[0]
+
+
 def softmax(job: Softmax, start: Int, stop: Int, scratch: Scratch) -> None:
-    element = job.y.element
-    keeps_terms = element is element.wide  # a 16-bit y would round them twice, so they are computed again
-    buffer = job.x.buffer(scratch, job.count) if isinstance(job.x, Rows) else job.y
-    peaks, factors = Shelf[tuple[Site, Strip, Value]](MOST_TOGETHER), Shelf[Value](MOST_TOGETHER)
-
-    def add_terms(site: Site, x: Strip, peak: Value) -> Value:
-        def terms(place: Place, sums: list[Value]) -> list[Value]:
-            term = exp_nonpositive(x.read(place) - peak)
-            if keeps_terms:
-                site.output(job.y).write(place, term)
-            return [sums[0] + term]
-
-        return site.line.sums(1, terms)[0]
-
-    for first, together in blocks(start, stop, job.together):
-        for index in loop(together):
-            site = Site.find(first + index, job.count, job.width, element.kind)
-            x = site.input(job.x, buffer)
-            peaks[index] = site, x, finite_peak(site.line.largest(x))
-        for index in loop(together):
-            factors[index] = share(add_terms(*peaks[index])).to(element.kind)
-        for index in loop(together):
-            (site, x, peak), factor = peaks[index], factors[index]
-            y = site.output(job.y)
-            for place in site.line.places(y.data):
-                y.write(place, (y.read(place) if keeps_terms else exp_nonpositive(x.read(place) - peak)) * factor)
+    keeps_terms = job.y.element is job.y.element.wide  # a 16-bit y would round them twice, so they are computed again
+    for site in Sites(job.grid, [job.x], scratch)(start, stop):
+        (x,), y = filter(None, site.inputs), site.output(job.y)
+        peak, total = exponentiate(site.line, x, y if keeps_terms else None, job.grid.ahead)
+        factor = share(total).to(peak.kind)
+        for step in site.line.steps(y):
+            for place in step:
+                term = y.read(place) if keeps_terms else exp_nonpositive(x.read(place) - place.pick(peak))
+                y.write(place, term * place.pick(factor))

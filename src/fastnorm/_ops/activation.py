@@ -20,7 +20,7 @@ def _plan_softmax(plan: Plan, x: Operand, out: Operand | None = None, *, axis: A
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
         source, dense = layout.input(x), layout.output(y, x)
-        job = kernels.Softmax(source, layout.count, layout.width, layout.together, dense)
+        job = kernels.Softmax(layout.grid, source, dense)
         plan.run(kernels.softmax, job, layout.units, layout.cycles(_CYCLES), layout.scratch)
     return y
 

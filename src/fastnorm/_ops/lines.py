@@ -2,21 +2,25 @@
 
 import math
 
-from fastnorm._kernels.lines import MOST_TOGETHER, Planes, column_lanes
+from fastnorm._kernels.lines import BAND
 from fastnorm._kernels.rows import Rows
+from fastnorm._kernels.sites import Grid, Planes, column_lanes, spare_size
 from fastnorm._ops.operand import Operand, Shape
-from fastnorm._ops.plan import Plan, memory_cycles
+from fastnorm._ops.plan import Plan, memory_cycles, streams
 from fastnorm._ops.steps import contiguous, gather_bytes
+from fastnorm._simd.element import FLOAT64
+from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.value import ceil_div
 
-_TOGETHER_BYTES = 4096  # of each array: little enough that all passes find them in the first-level cache
-_CYCLES_PER_LINE = 40
+_LONGEST_IN_BAND = 256  # longer rows repay their own loops, and can stream
+_PREFETCHED_BYTES = 10 << 10  # of a row in all arrays: fetching more ahead would push this one out of the cache
+_CYCLES_PER_UNIT = 60
 
 
 class Layout:
     """Trailing axes make rows, and other adjacent axes columns. Scattered axes are moved to the end."""
 
-    def __init__(self, plan: Plan, x: Operand, axes: Shape) -> None:
+    def __init__(self, plan: Plan, x: Operand, axes: Shape, may_band: bool = True) -> None:
         self._plan = plan
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         self.sizes = tuple(x.shape[axis] for axis in axes)
@@ -28,10 +32,11 @@ class Layout:
         if math.prod(x.shape[self._first : self._end]) != self.count:
             self._order, self._first, self._end = [*kept, *axes], len(kept), x.ndim
         inner = math.prod(x.shape[self._end :])
-        self.width = None if inner == 1 else inner
-        lanes = column_lanes(x.element.kind)
-        self.units = math.prod(x.shape[: self._first]) * ceil_div(inner, lanes) if self.width else self.lines
-        self._line_bytes = self.count * x.element.size
+        self._width = None if inner == 1 else inner
+        self._height = BAND if may_band and inner == 1 and self.count <= _LONGEST_IN_BAND else 1
+        self._lanes = column_lanes(x.element.kind)
+        planes = math.prod(x.shape[: self._first])
+        self.units = planes * ceil_div(inner, self._lanes) if self._width else ceil_div(self.lines, self._height)
         self._inputs: list[Rows | Planes] = []
         self._bytes = 0
 
@@ -40,7 +45,7 @@ class Layout:
         if x.step(self._first, self._end) is None or x.step(self._end) != 1:
             x = contiguous(self._plan, x)
         source = (
-            Planes(x, x.walk(0, self._first), x.step(self._first, self._end)) if self.width else x.rows(self._first)
+            Planes(x, x.walk(0, self._first), x.step(self._first, self._end)) if self._width else x.rows(self._first)
         )
         self._inputs.append(source)
         self._bytes += x.nbytes
@@ -59,20 +64,21 @@ class Layout:
         return self._bytes
 
     @property
-    def scratch(self) -> int:
-        return gather_bytes([source for source in self._inputs if isinstance(source, Rows)], self.count)
+    def grid(self) -> Grid:
+        walk = self._inputs[0].walk
+        ahead = self._lanes if self._width else self._height * (self.count if walk.inner_axes else walk.stride)
+        if not self._width and self._bytes // self.lines > _PREFETCHED_BYTES and not streams(self._bytes):
+            ahead = 0
+        return Grid(self.count, self._width, self.lines if self._height > 1 else None, ahead)
 
     @property
-    def together(self) -> int:
-        """A gathered row has one buffer, and so goes alone."""
-        return 1 if self.scratch or self.width else max(1, min(_TOGETHER_BYTES // self._line_bytes, MOST_TOGETHER))
+    def _gathered(self) -> int:
+        return gather_bytes([source for source in self._inputs if isinstance(source, Rows)], self._height * self.count)
 
-    def ahead(self, source: Rows | Planes) -> int:
-        """From an element to the one at its place in the next group of lines."""
-        if isinstance(source, Planes):
-            return column_lanes(source.data.element.kind)
-        return int(self.together * source.walk.stride) if source.walk.inner_axes == 0 else self.together * self.count
+    @property
+    def scratch(self) -> int:
+        return self._gathered + scratch_bytes((FLOAT64, spare_size(self.count) * (self._height > 1)))
 
     def cycles(self, per_element: float) -> int:
-        work = self.lines * self.count * (per_element + bool(self.scratch))
-        return max(memory_cycles(self._bytes), int(work)) + self.units * _CYCLES_PER_LINE
+        work = self.lines * self.count * (per_element + bool(self._gathered))
+        return max(memory_cycles(self._bytes), int(work)) + self.units * _CYCLES_PER_UNIT

@@ -5,7 +5,9 @@ from typing import Any
 
 from fastnorm._kernels.norm import backward, forward
 from fastnorm._kernels.norm.backward import Backward
-from fastnorm._kernels.norm.forward import Channels, Forward, Lines
+from fastnorm._kernels.norm.forward import Channels, Forward
+from fastnorm._kernels.norm.statistics import Formula
+from fastnorm._kernels.pack import padded
 from fastnorm._ops.inputs import axes_of, finite
 from fastnorm._ops.lines import Layout
 from fastnorm._ops.operand import Operand, Shape
@@ -28,23 +30,22 @@ def _check_sizes(expected: Shape, **operands: Operand | None) -> None:
             raise ValueError(f"{name} has shape {operand.shape}, expected {expected}")
 
 
-def _lines(layout: Layout, x: Operand, gx: Operand | None, alpha: float, eps: float, centred: bool) -> Lines:
-    sources = layout.input(x), gx and layout.input(gx)
-    return Lines(*sources, layout.count, layout.width, 1, alpha, eps, centred)
+def _formula(centred: bool, alpha: Any, eps: Any) -> Formula:
+    return Formula(centred, finite("alpha", alpha), finite("eps", eps, 0))
 
 
 def _run_forward(
     plan: Plan,
     layout: Layout,
-    lines: Lines,
+    formula: Formula,
+    sources: tuple[Any, Any],
     affine: tuple[Operand | None, Operand | None],
     y: Operand,
     statistics: tuple[Operand, Operand] = (_NO_STATISTIC, _NO_STATISTIC),
     **extras: Any,
 ) -> None:
     weight, bias = (parameter(plan, operand, y.element) for operand in affine)
-    lines = lines._replace(together=layout.together)
-    job = Forward(lines, weight, bias, y, *statistics, streams(layout.nbytes), layout.ahead(lines.x), **extras)
+    job = Forward(layout.grid, formula, *sources, weight, bias, y, *statistics, streams(layout.nbytes), **extras)
     plan.run(forward.normalise, job, layout.units, layout.cycles(_FORWARD_CYCLES), layout.scratch)
 
 
@@ -62,7 +63,7 @@ def plan_norm(
     eps: Any,
     return_stats: bool,
 ) -> Operand | tuple[Operand, ...]:
-    alpha, eps = finite("alpha", alpha), finite("eps", eps, 0)
+    formula = _formula(centred, alpha, eps)
     layout = Layout(plan, x, axes_of(axis, x.ndim))
     check_like(x, gx=gx)
     _check_sizes(layout.sizes, weight=weight, bias=bias)
@@ -71,8 +72,8 @@ def plan_norm(
     statistics = [plan.result("", None, layout.statistics_shape, FLOAT64) for _ in range(wanted)]
     if x.size:
         mean, rstd = [_NO_STATISTIC] * (2 - wanted) + statistics
-        lines = _lines(layout, x, gx, alpha, eps, centred)
-        _run_forward(plan, layout, lines, (weight, bias), layout.output(y, x, gx), (mean, rstd))
+        sources = layout.input(x), gx and layout.input(gx)
+        _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
     else:
         for statistic in statistics:
             zero(plan, statistic, divisor=0.0)
@@ -91,15 +92,15 @@ def plan_add_norm(
     centred: bool,
     eps: Any,
 ) -> tuple[Operand, Operand]:
-    eps = finite("eps", eps, 0)
+    formula = _formula(centred, 1.0, eps)
     layout = Layout(plan, x, axes_of(-1, x.ndim))
     check_like(x, residual=residual)
     _check_sizes(layout.sizes, weight=weight, bias=bias)
     y, total = (plan.result("out", given, x.shape, x.element) for given in (out, out_total))
     if x.size:
-        lines = _lines(layout, x, residual, 1.0, eps, centred)
+        sources = layout.input(x), layout.input(residual)
         dense_y, dense_total = (layout.output(result, x, residual) for result in (y, total))
-        _run_forward(plan, layout, lines, (weight, bias), dense_y, total=dense_total)
+        _run_forward(plan, layout, formula, sources, (weight, bias), dense_y, total=dense_total)
     return y, total
 
 
@@ -113,7 +114,7 @@ def plan_group_norm(
     groups: int,
     eps: Any,
 ) -> Operand:
-    eps = finite("eps", eps, 0)
+    formula = _formula(True, 1.0, eps)
     if x.ndim < 2:
         raise ValueError(f"x has shape {x.shape}, expected (N, C, ...)")
     if groups < 1 or x.shape[1] % groups:
@@ -123,16 +124,16 @@ def plan_group_norm(
     if x.size:
         channels = Channels(groups, x.shape[1] // groups, math.prod(x.shape[2:]))
         grouped = x.split_axis(1, groups, channels.each)
-        layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)))
-        lines = _lines(layout, grouped, None, 1.0, eps, centred=True)
-        _run_forward(plan, layout, lines, (weight, bias), layout.output(y, x), channels=channels)
+        layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)), may_band=False)
+        sources = layout.input(grouped), None
+        _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x), channels=channels)
     return y
 
 
 def _chunk(units: int, lines_per_unit: int) -> int:
     """The units that share one float64 row of dweight and dbias, which must stay small beside the input."""
     lines = units * lines_per_unit
-    chunks = max(1, min(lines // 16, 4), min(lines // 128, _MOST_CHUNKS))
+    chunks = max(1, min(lines // 16, 4), min(lines // 64, _MOST_CHUNKS))
     return int(ceil_div(units, 1 << chunks.bit_length() - 1))
 
 
@@ -155,7 +156,7 @@ def plan_norm_backward(
     eps: Any,
     needs: tuple[bool, ...],
 ) -> tuple[Operand | None, ...]:
-    alpha, eps = finite("alpha", alpha), finite("eps", eps, 0)
+    formula = _formula(centred, alpha, eps)
     axes = axes_of(axis, x.ndim)
     layout = Layout(plan, x, axes)
     check_like(x, dy=dy, gx=gx)
@@ -174,12 +175,12 @@ def plan_norm_backward(
             zero(plan, result)
         return results
 
-    lines = _lines(layout, x, gx, alpha, eps, centred)
+    sources = layout.input(x), gx and layout.input(gx)
     statistics = [given and contiguous(plan, given, FLOAT64) for given in (mean, rstd)]
     if centred and bool(mean) != bool(rstd):
         missing = plan.temporary(layout.statistics_shape, FLOAT64)
         wanted = (_NO_STATISTIC, missing) if mean else (missing, _NO_STATISTIC)
-        _run_forward(plan, layout, lines, (None, None), Operand.null(x.element), wanted)
+        _run_forward(plan, layout, formula, sources, (None, None), Operand.null(x.element), wanted)
         statistics = [given or missing for given in statistics]
 
     chunk = _chunk(layout.units, layout.lines // layout.units)
@@ -189,19 +190,20 @@ def plan_norm_backward(
     dense_dx = layout.output(dx, dy, x, gx) if dx else Operand.null(x.element)
     dense_dgx = gx and (layout.output(dgx, dy, x, gx) if dgx else Operand.null(gx.element))
     job = Backward(
-        lines._replace(together=layout.together),
+        layout.grid,
+        formula,
+        *sources,
+        dy_source,
         layout.units,
         chunk,
-        dy_source,
         parameter(plan, weight, x.element),
         *(statistic or _NO_STATISTIC for statistic in statistics),
         dense_dx,
         dense_dgx,
         *(share or _NO_STATISTIC for share in shares),
         streams(layout.nbytes) if dx else 0,
-        layout.ahead(lines.x),
     )
-    scratch = layout.scratch + scratch_bytes(*[(x.element.wide, layout.count)] * 2)
+    scratch = layout.scratch + scratch_bytes(*[(x.element.wide, padded(layout.count, x.element.wide))] * 2)
     plan.run(backward.differentiate, job, chunks, layout.cycles(_BACKWARD_CYCLES), scratch)
     for share, result in zip(shares, (dweight, dbias), strict=True):
         if share and result:

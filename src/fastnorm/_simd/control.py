@@ -1,7 +1,7 @@
 """Loops and branches of a traced kernel. Python runs each body once, to emit it; never `break` out of one."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -78,3 +78,30 @@ def switch(value: Int, choices: Iterable[int]) -> Iterator[int]:
         yield choice
         builder().branch(done)
     builder().position_at_end(done)
+
+
+def first_true(conditions: Sequence[Any]) -> Iterator[bool]:
+    """Emit the body for each condition (True) and for none (False), and run the first that holds.
+
+    Within each copy LLVM knows its condition, and drops the tests that repeat it: this lifts flags out of a loop.
+    """
+    if not conditions:
+        yield False
+        return
+    for holds in cases(conditions[0]):
+        yield from [True] if holds else first_true(conditions[1:])
+
+
+class Merged:
+    """Values that each branch of a choice sets, to be read after it."""
+
+    def __init__(self) -> None:
+        self._variables: list[Var] = []
+
+    def set(self, *values: Value) -> None:
+        self._variables = self._variables or [Var(value) for value in values]
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.set(value)
+
+    def get(self) -> list[Value]:
+        return [variable.get() for variable in self._variables]

@@ -49,7 +49,8 @@ class Element:
         value = value.to(self.kind)
         if self is BFLOAT16:
             bits = value.view(I32)
-            return (select(value == value, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) >> 16).to(I16)
+            # A NaN is not rounded, which could carry it over to zero. Arithmetic has set its top bit, so it stays one.
+            return ((bits + select(value == value, 0x7FFF + (bits >> 16 & 1), 0)) >> 16).to(I16)
         if self is FLOAT16:
             return value.to(_HALF).view(I16) if target.current.converts_float16 else _to_float16(value).to(I16)
         return value

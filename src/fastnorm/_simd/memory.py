@@ -35,6 +35,8 @@ from fastnorm._simd.value import (
 # A planner fills a job with operands and lists of integers; its kernel finds Pointers there.
 Data: TypeAlias = Any
 
+_ALIGNED_VECTORS = 32  # the least that repay a partial store at each end
+
 
 class Span(NamedTuple):
     """`lanes` elements from index `at`, or only the first `count` of them (at least 1); the others load as zero."""
@@ -71,20 +73,24 @@ def spans(count: Int, lanes: int, unroll: int = 1, start: Int = 0) -> Iterator[S
 
 
 def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: int = 1) -> Iterator[Span]:
-    """`spans` for writing `out`. With `streaming`, its whole cache lines go to memory without being read first."""
+    """`spans` for writing `out`. If they are many, a short first one aligns the others, since NumPy's arrays are not.
+
+    With `streaming`, whole cache lines go to memory without being read first.
+    """
     size = out.element.size
     line = max(CACHE_LINE // size, lanes)
-    head = (-out.address & (line * size - 1)) // size
-    streams = (as_value(streaming) != 0) & (out.address & (size - 1) == 0) & (head + line <= count)
-    done = Var(0)
+    is_long = (out.address & (size - 1) == 0) & (count >= _ALIGNED_VECTORS * out.element.wide.lanes)
+    streams = is_long & (as_value(streaming) != 0)
+    boundary = select(streams, line * size, min(lanes * size, target.current.vector_bytes))
+    head = select(is_long, (-out.address & (boundary - 1)) // size, 0)
+    for at in loop(0, head, lanes):
+        yield Span(at, lanes, minimum(head - at, lanes))
+    done = select(streams, head + ((count - head) & -line), head)
     with when(streams, likely=False):
-        for at in loop(0, head, lanes):
-            yield Span(at, lanes, minimum(head - at, lanes))
-        done.set(head + ((count - head) & -line))
-        for at in loop(head, done.get(), line):
+        for at in loop(head, done, line):
             for slot in range(line // lanes):
                 yield Span(at + slot * lanes, lanes, slot=slot, streaming=True)
-    yield from spans(count - done, lanes, unroll, done.get())
+    yield from spans(count - done, lanes, unroll, done)
 
 
 def finish_streaming(streaming: Int) -> None:

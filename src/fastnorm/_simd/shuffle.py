@@ -99,9 +99,9 @@ def transpose_quads(rows: Sequence[Value]) -> list[Value]:
     return [*_unpack(upper[0], lower[0], 2), *_unpack(upper[1], lower[1], 2)]
 
 
-def fold_each(vectors: Sequence[Value]) -> Value:
-    """A vector of the sums of 4 vectors, in fewer shuffles than 4 folds."""
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """A vector of the folds of 4 vectors, in fewer shuffles than they would take apart."""
     quad = quad_lanes(vectors[0].kind)
-    pairs = [pairwise(_unpack(a, b, 1)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    squares = [pairwise(_unpack(pairs[0], pairs[1], 2))] if quad == 4 else pairs
-    return join([fold(square, lanes=quad) for square in squares])
+    pairs = [combine(*_unpack(a, b, 1)) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    squares = [combine(*_unpack(pairs[0], pairs[1], 2))] if quad == 4 else pairs
+    return join([fold(square, combine, quad) for square in squares])

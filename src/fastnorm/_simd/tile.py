@@ -75,7 +75,9 @@ class Items(NamedTuple):
     c: Int
 
 
-def _tile(rows: int, columns: Sequence[Span], turn: Int, depth: Int, a: Left, b: Right, c: Block, addend: Block | None) -> None:
+def _tile(
+    rows: int, columns: Sequence[Span], turn: Int, depth: Int, a: Left, b: Right, c: Block, addend: Block | None
+) -> None:
     kind, width = c.data.element.kind, panel_width(c.data.element)
     in_b = [span._replace(at=span.at // width * b.panel_stride + span.at % width) for span in columns]
     sums = [[Var(constant(0, kind, span.lanes)) for span in columns] for _ in range(rows)]
@@ -143,7 +145,7 @@ def _column_tiles(columns: Int, height: int, element: Element, padded: bool) -> 
     columns = ceil_div(columns, lanes) * lanes if padded else columns
     wide = ceil_div(_ENOUGH_SUMS, height * vectors()) * vectors()
     for count in sorted({wide, vectors()}, reverse=True):
-        with repeat_while(lambda: first + count * lanes <= columns):  # noqa: B023
+        with repeat_while(lambda: first + count * lanes <= columns):
             yield first.get(), [Span(j * lanes, lanes) for j in range(count)]
             first += count * lanes
     left = columns - first
@@ -165,7 +167,9 @@ def multiply(
             for item in [0] if items is None else loop(items.count):
                 a_step, b_step, c_step = (0, 0, 0) if items is None else (item * step for step in items[1:])
                 tile_a, tile_b = a._replace(data=a_start + a_step), b._replace(data=b_start + b_step)
-                _tile(height, spans_, j // panel_width(element), depth, tile_a, tile_b, c.at(i, j + c_step), tile_addend)
+                _tile(
+                    height, spans_, j // panel_width(element), depth, tile_a, tile_b, c.at(i, j + c_step), tile_addend
+                )
 
 
 class Lines(NamedTuple):

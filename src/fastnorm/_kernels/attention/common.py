@@ -40,13 +40,13 @@ class Attention(NamedTuple):
     scale: Float
 
 
-def masked(job: Attention, scores: Value, read: Callable[[Heads], Value]) -> Value:
-    """A hidden key scores -inf, even if it holds NaN."""
+def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value:
+    """`read` loads from the bool mask (0) or the additive one (1). A hidden key scores -inf, even if it holds NaN."""
     result = Var(scores)
     with when(job.allowed.data.present):
-        result.set(select(read(job.allowed) != 0, scores, HIDDEN))
+        result.set(select(read(0) != 0, scores, HIDDEN))
     with when(job.added.data.present):
-        term = read(job.added).to(scores.kind)
+        term = read(1).to(scores.kind)
         result.set(select(term == HIDDEN, term, scores + term))
     return result.get()
 

@@ -6,16 +6,16 @@ query: its sums, its peak and its total. A second step merges the shares, in ord
 
 from typing import NamedTuple
 
-from fastnorm._kernels.attention.common import HIDDEN, Attention, Heads, add_seen_values, masked
-from fastnorm._kernels.lines import Place, Row, Strip
+from fastnorm._kernels.attention.common import HIDDEN, Attention, add_seen_values, masked
+from fastnorm._kernels.lines import Row, Strip
 from fastnorm._kernels.pack import View, padded
 from fastnorm._kernels.rows import fill
-from fastnorm._kernels.softmax import finite_peak, share
+from fastnorm._kernels.softmax import exponentiate, share
 from fastnorm._simd import tile
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Data, Scratch, Span, spans
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
 from fastnorm._simd.shuffle import any_lane
 from fastnorm._simd.tile import Block, Left, Lines, Right, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, maximum, minimum
@@ -39,25 +39,15 @@ def scratch_pieces(job: Decode) -> list[tuple[Element, Int]]:
     return [(wide, rows * padded(job.attention.depth, wide)), (wide, rows * KEYS)]
 
 
-def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Strip, share_end: Data) -> None:
-    kind, lanes = scores.data.element.kind, scores.data.element.lanes
+def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer) -> tuple[Value, Value]:
+    """Turn one query's scores into weights, and return their peak and their total."""
     with when(job.allowed.data.present | job.added.data.present):
-        for span in spans(keys, lanes):
-
-            def read(mask: Heads) -> Value:
-                return mask.view(head).at(query, first_key).data[span]  # noqa: B023
-
-            scores.data[span] = masked(job, scores.data[span], read)
+        masks = [mask.view(head).at(query, first_key).data for mask in (job.allowed, job.added)]
+        for span in spans(keys, scores.element.lanes):
+            scores[span] = masked(job, scores[span], lambda which: masks[which][span])
     for key in loop(maximum(query + job.lead - first_key, 0), keys):
-        scores.data[key] = HIDDEN
-    peak = finite_peak(Row(keys, kind).largest(scores))
-
-    def terms(place: Place, sums: list[Value]) -> list[Value]:
-        weight = exp_nonpositive(scores.read(place) - peak)
-        scores.write(place, weight)
-        return [sums[0] + weight]
-
-    share_end[0], share_end[1] = peak, Row(keys, kind).sums(1, terms)[0]
+        scores[key] = HIDDEN
+    return exponentiate(Row(keys, scores.element.kind), Strip([scores]), Strip([scores]))
 
 
 def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
@@ -75,20 +65,13 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
                 source, scaled = job.q.view(first_head + head).at(query).data, q.at(head * job.queries + query).data
                 for span in spans(job.depth, wide.lanes):
                     scaled[span] = source[span] * job.scale.to(wide.kind)
-        for row, span, products in tile.dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):  # noqa: B023
+        for row, span, products in tile.dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):
             scores.at(row).data[Span(span.at, span.lanes)] = products
         for head in loop(decode.group):
             for query in loop(job.queries):
                 row = head * job.queries + query
-                _soften(
-                    job,
-                    first_head + head,
-                    query,
-                    first_key,
-                    keys,
-                    Strip(scores.at(row).data),
-                    shares.at(row, job.width).data,
-                )
+                end = shares.at(row, job.width).data
+                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, scores.at(row).data)
         tile.multiply(
             rows, job.width, keys, Left(*scores, 1), Right(v.data, v.row_stride, panel_width(wide)), shares, None
         )

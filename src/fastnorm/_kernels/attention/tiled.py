@@ -6,7 +6,7 @@ and v where they lie, and the online softmax needs no sum or maximum across lane
 
 from typing import NamedTuple
 
-from fastnorm._kernels.attention.common import HIDDEN, Attention, Heads, add_seen_values, masked
+from fastnorm._kernels.attention.common import HIDDEN, Attention, add_seen_values, masked
 from fastnorm._kernels.pack import Panels, View, pack, padded
 from fastnorm._kernels.rows import fill
 from fastnorm._kernels.softmax import finite_peak, share
@@ -80,24 +80,25 @@ def _widened(rows: View, count: Int, columns: Int, buffer: Block) -> View:
     return View(*buffer, constant(1, count.kind))
 
 
+def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
+    """Down one column, with the last row in the spare lanes."""
+    return from_lanes([mask.at(minimum(count - 1, lane)).data[0] for lane in range(lanes)])
+
+
 def _hide(job: Attention, queries: _Queries, first_key: Int, keys: Int, scores: Block) -> None:
     lanes = scores.data.element.lanes
-    for at in loop(0, queries.count, lanes):
+    for at, count in blocks(0, queries.count, lanes):
         span, first_query = Span(at, lanes), queries.first + at
         with when(job.allowed.data.present | job.added.data.present):
-            heads = {id(mask): mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)}
+            masks = [mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)]
             for is_shared in cases((job.allowed.row_stride | job.added.row_stride) == 0):
                 for key in loop(keys):
-
-                    def read(mask: Heads) -> Value:
-                        column = heads[id(mask)].at(0, key)  # noqa: B023
-                        if is_shared:  # noqa: B023
-                            return column.data[0]
-                        return from_lanes(
-                            [column.at(minimum(queries.count - at - 1, lane)).data[0] for lane in range(lanes)]
-                        )
-
-                    scores.at(key).data[span] = masked(job, scores.at(key).data[span], read)
+                    row, columns = scores.at(key).data, [mask.at(0, key) for mask in masks]
+                    row[span] = masked(
+                        job,
+                        row[span],
+                        lambda i: columns[i].data[0] if is_shared else _mask_lanes(columns[i], count, lanes),
+                    )
         seen = first_query + job.lead - first_key  # by the first lane
         for key in loop(maximum(seen, 0), keys):
             is_seen = iota(lanes) > minimum(key - seen, lanes).to(I32)
@@ -185,7 +186,7 @@ def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
         for at in loop(0, job.depth * lanes, wide.lanes):
             q[Span(at, wide.lanes)] *= job.scale.to(wide.kind)
         attempts, is_done = Var(0), Var(False)
-        with repeat_while(lambda: ~is_done):  # noqa: B023
+        with repeat_while(lambda: ~is_done):
             _sum_over_keys(job, queries, state, is_careful=attempts == 1)
             is_done.set(_divide(state, queries.count, job.width) | (attempts == 1))
             attempts += 1

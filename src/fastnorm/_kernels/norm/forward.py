@@ -1,38 +1,14 @@
-"""y = h * weight + bias, with h = (z - mean) * rstd. A unit is a row, or one vector of columns."""
+"""y = h * weight + bias, with h = (z - mean) * rstd."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastnorm._kernels.lines import MOST_TOGETHER, Place, Planes, Row, Site, Strip
-from fastnorm._kernels.norm.statistics import Source, Standardiser, measure
+from fastnorm._kernels.lines import Place, Row, Step, Strip
+from fastnorm._kernels.norm.statistics import Formula, Source, Standardiser, measure
 from fastnorm._kernels.rows import Rows
-from fastnorm._simd.control import blocks, loop, when
-from fastnorm._simd.memory import Data, Pointer, Scratch, finish_streaming
-from fastnorm._simd.pipeline import Shelf
-from fastnorm._simd.value import Float, Int, Value, fma
-
-
-class Lines(NamedTuple):
-    """What forward and backward share: the lines, and how to normalise them."""
-
-    x: Rows | Planes
-    gx: Rows | Planes | None
-    count: Int  # of a line's elements
-    width: Int  # of a plane; None for rows
-    together: Int  # lines that are measured before any is written, so that their square roots overlap
-    alpha: Float
-    eps: Float
-    centred: bool
-
-    def site(self, unit: Int) -> Site:
-        return Site.find(unit, self.count, self.width, self.x.data.element.kind)
-
-    def buffer(self, source: Rows | Planes | None, scratch: Scratch) -> Pointer:
-        return source.buffer(scratch, self.count) if isinstance(source, Rows) else scratch.take(self.x.data.element, 0)
-
-    def source(self, site: Site, buffers: list[Pointer]) -> Source:
-        gx = self.gx and site.input(self.gx, buffers[1])
-        return Source(site.line, site.input(self.x, buffers[0]), gx, self.alpha, self.centred)
+from fastnorm._kernels.sites import Grid, Planes, Site, Sites
+from fastnorm._simd.control import first_true, loop, when
+from fastnorm._simd.memory import Data, Scratch, finish_streaming
+from fastnorm._simd.value import Int, Value, as_value, fma
 
 
 class Channels(NamedTuple):
@@ -44,61 +20,62 @@ class Channels(NamedTuple):
 
 
 class Forward(NamedTuple):
-    lines: Lines
+    grid: Grid
+    formula: Formula
+    x: Rows | Planes
+    gx: Rows | Planes | None
     weight: Data  # like the bias, in the working type, and null if absent
     bias: Data
-    y: Data
+    y: Data  # null if only the statistics are wanted
     mean: Data  # like rstd, null if unwanted
     rstd: Data
     streaming: Int
-    ahead: Int  # how far beyond a line to prefetch
     total: Data = None  # if given, x + gx goes here, and its rounded value is normalised
     channels: Channels | None = None
 
 
-def _places(job: Forward, site: Site, y: Strip) -> Iterator[tuple[Place, Value, Value]]:
-    """Each place of a line, with its weight and bias."""
+def _summed(job: Forward, site: Site) -> Source:
+    x, gx = filter(None, site.inputs)
+    total = site.output(job.total)
+    for step in site.line.steps(total):
+        for place in step:
+            total.write(place, x.read(place) + gx.read(place).to(site.line.kind))
+    return Source(site.line, total, None, job.formula)
+
+
+def _write(job: Forward, site: Site, source: Source, y: Strip, standardiser: Standardiser) -> None:
+    def write_step(step: Step, weight: Value, bias: Value) -> None:
+        for place in step:
+            for strip in filter(None, site.inputs):
+                strip.prefetch(place, job.grid.ahead)
+            y.write(place, fma(standardiser.read(source, place), weight, bias))
+
     if job.channels is None:
-        for place in site.line.places(y.data, job.streaming):
-            yield place, job.weight.get(place.parameter, 1.0), job.bias.get(place.parameter, -0.0)
+        for step in site.line.steps(y, job.streaming):
+            write_step(step, job.weight.get(step[0].parameter, 1.0), job.bias.get(step[0].parameter, -0.0))
         return
     groups, each, size = job.channels
     for channel in loop(each):
         index = site.outer % groups * each + channel
         weight, bias = job.weight.get(index, 1.0), job.bias.get(index, -0.0)
-        for place in Row(size, site.line.kind).places(y.data + channel * size, job.streaming):
-            yield Place(place.span.moved(channel * size)), weight, bias
-
-
-def _summed(job: Forward, site: Site, source: Source) -> Source:
-    assert source.gx is not None
-    total = site.output(job.total)
-    for place in site.line.places(total.data):
-        total.write(place, source.x.read(place) + source.gx.read(place).to(site.line.kind))
-    return source._replace(x=total, gx=None)
+        for (place,) in Row(size, site.line.kind).steps(Strip([y.members[0] + channel * size]), job.streaming):
+            write_step([Place(place.span.moved(channel * size))], weight, bias)
 
 
 def normalise(job: Forward, start: Int, stop: Int, scratch: Scratch) -> None:
-    lines = job.lines
-    buffers = [lines.buffer(source, scratch) for source in (lines.x, lines.gx)]
-    shelf = Shelf[tuple[Source, Standardiser]](MOST_TOGETHER)
-    for first, together in blocks(start, stop, lines.together):
-        for index in loop(together):
-            site = lines.site(first + index)
-            source = lines.source(site, buffers)
-            if job.total is not None:
-                source = _summed(job, site, source)
-            standardiser, mean, rstd = measure(source, lines.eps)
-            shelf[index] = source, standardiser
-            for array, statistic in (job.mean, mean), (job.rstd, rstd):
-                with when(array.present):
-                    site.line.record(site.statistics(array), statistic)
+    has_weight, has_bias, is_cached = job.weight.present, job.bias.present, as_value(job.streaming) == 0
+    for site in Sites(job.grid, (job.x, job.gx), scratch)(start, stop):
+        (x, gx), y = site.inputs, site.output(job.y)
+        assert x is not None
+        source = Source(site.line, x, gx, job.formula) if job.total is None else _summed(job, site)
+        # The first pass leaves the memory idle, so it asks for y's lines; the second asks for the next x.
+        standardiser, mean, rstd = measure(source, y.or_else(is_cached & (job.grid.ahead != 0), x))
+        for array, statistic in (job.mean, mean), (job.rstd, rstd):
+            with when(array.present):
+                site.statistics(array)[site.line.statistic] = statistic
         with when(job.y.present):
-            for index in loop(together):
-                source, standardiser = shelf[index]
-                site = lines.site(first + index)
-                y = site.output(job.y)
-                for place, weight, bias in _places(job, site, y):
-                    source.prefetch(place, job.ahead)
-                    y.write(place, fma(standardiser.read(source, place), weight, bias))
+            usual = standardiser.is_plain & is_cached
+            forms = [has_weight & has_bias, has_weight & ~has_bias, ~has_weight & ~has_bias]
+            for is_usual in first_true([usual & form for form in forms] if job.channels is None else [usual]):
+                _write(job, site, source, y, standardiser.plain() if is_usual else standardiser)
     finish_streaming(job.streaming)

@@ -4,13 +4,14 @@ z is x, or alpha * x + gx. Most lines lie near zero and need one pass, for the s
 measured again about a better centre, and if its squares leave the type's range, at another power-of-two scale.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._kernels.lines import Line, Place, Strip
+from fastnorm._kernels.lines import Line, Place, Strip, each
 from fastnorm._simd.control import repeat_while, when
 from fastnorm._simd.element import LARGEST
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import F32, F64, Float, Int, Kind, Value, Var, constant, fma, is_finite, minimum, select, sqrt
+from fastnorm._simd.value import F32, F64, Float, Kind, Value, Var, constant, fma, is_finite, minimum, select, sqrt
 
 # A mean square below the first, or an overflow, asks for scaling by the second or its inverse.
 _VANISHING = {F32: 2.0**-70, F64: 2.0**-800}
@@ -20,18 +21,19 @@ _NEAR = 0.5
 _CENTRINGS = 3
 
 
+class Formula(NamedTuple):
+    centred: bool
+    alpha: Float
+    eps: Float
+
+
 class Source(NamedTuple):
     """The elements of one line."""
 
     line: Line
     x: Strip
     gx: Strip | None
-    alpha: Float
-    centred: bool
-
-    def prefetch(self, place: Place, ahead: Int) -> None:
-        for strip in filter(None, (self.x, self.gx)):
-            strip.prefetch(place, ahead)
+    formula: Formula
 
 
 class Frame(NamedTuple):
@@ -45,73 +47,85 @@ class Frame(NamedTuple):
     centre: Value
 
     def read(self, source: Source, place: Place) -> Value:
-        x = source.x.read(place)
+        x, (scale, x_centre, centre) = source.x.read(place), map(place.pick, self)
         if source.gx is None:
-            return fma(x, self.scale, -self.centre)
-        gx = fma(source.gx.read(place).to(x.kind), self.scale, -self.centre)
-        return fma(source.alpha.to(x.kind), fma(x, self.scale, -self.x_centre), gx)
+            return fma(x, scale, -centre)
+        gx = fma(source.gx.read(place).to(x.kind), scale, -centre)
+        return fma(source.formula.alpha.to(x.kind), fma(x, scale, -x_centre), gx)
 
     def origin(self, source: Source) -> Value:
         centre = self.centre.to(F64)
-        return centre if source.gx is None else fma(source.alpha, self.x_centre.to(F64), centre)
+        return centre if source.gx is None else fma(source.formula.alpha, self.x_centre.to(F64), centre)
 
 
 class Standardiser(NamedTuple):
-    """h = u * gain + offset."""
+    """h = u * gain + offset, in a frame that `is_plain` if u is z."""
 
     scale: Value
     x_centre: Value
     centre: Value
     gain: Value
     offset: Value
+    is_plain: Value
 
     def read(self, source: Source, place: Place) -> Value:
-        return fma(Frame(*self[:3]).read(source, place), self.gain, self.offset)
+        return fma(Frame(*self[:3]).read(source, place), place.pick(self.gain), place.pick(self.offset))
+
+    def plain(self) -> "Standardiser":
+        """The same where `is_plain` holds, but with a frame that folds away."""
+        return self._replace(**_identity(self.gain.kind)._asdict())
 
 
-def _identity(kind: Kind, lanes: int) -> Frame:
+def _identity(kind: Kind, lanes: int = 0) -> Frame:
     return Frame(constant(1, kind, lanes), constant(0, kind, lanes), constant(0, kind, lanes))
 
 
-def _moments(source: Source, frame: Frame) -> tuple[Value, Value]:
+def _moments(source: Source, frame: Frame, wanted: Strip | None = None) -> tuple[Value, Value]:
     """The means of u (0 for RMS) and of u**2."""
 
-    def terms(place: Place, sums: list[Value]) -> list[Value]:
+    def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
+        if wanted:
+            wanted.prefetch(place)
         u = frame.read(source, place)
         return [fma(u, u, sums[0]), *(total + u for total in sums[1:])]
 
-    square, *first = (total / source.line.count.to(F64) for total in source.line.sums(1 + source.centred, terms))
+    sums = source.line.sums(1 + source.formula.centred, each(terms))
+    square, *first = (total * (1 / source.line.length.to(F64)) for total in sums)
     return first[0] if first else constant(0, F64, square.lanes), square
 
 
 def _x_centre(source: Source, scale: Value) -> Value:
     """The mean of scaled x, which for a constant line is exact."""
     first = source.line.first(source.x) * scale
-    (total,) = source.line.sums(1, lambda place, sums: [sums[0] + fma(source.x.read(place), scale, -first)])
-    return first + (total / source.line.count.to(F64)).to(first.kind)
+
+    def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
+        return [sums[0] + fma(source.x.read(place), place.pick(scale), -place.pick(first))]
+
+    return first + (source.line.sums(1, each(terms))[0] / source.line.length.to(F64)).to(first.kind)
 
 
-def _standardiser(frame: Frame, shift: Value, gain: Value) -> Standardiser:
+def _standardiser(frame: Frame, shift: Value, gain: Value, is_plain: Value) -> Standardiser:
     """From the mean and rstd of u. A constant line with a tiny eps must give 0, not 0 * inf."""
     kind = frame.scale.kind
     gain = select(is_finite(gain), minimum(gain, LARGEST[kind]), gain)
-    return Standardiser(*frame, gain.to(kind), (-shift * gain).to(kind))
+    return Standardiser(*(Value(part.node) for part in frame), gain.to(kind), (-shift * gain).to(kind), is_plain)
 
 
-def measure(source: Source, eps: Float) -> tuple[Standardiser, Value, Value]:
-    """The map to h, the mean and rstd."""
-    kind = source.line.kind
-    moments = _moments(source, _identity(kind, 0))
+def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, Value, Value]:
+    """The map to h, the mean and rstd. Meanwhile `wanted` is prefetched."""
+    kind, eps = source.line.kind, source.formula.eps
+    moments = _moments(source, _identity(kind), wanted)
     shift, square = (Var(moment) for moment in moments)
     frame = Frame(*(Var(part) for part in _identity(kind, shift.lanes)))
     gain = Var(1 / sqrt(square - shift * shift + eps))
     rstd, mean = Var(gain), Var(shift)
 
     def is_far() -> Value:
-        return shift * shift > square * (_NEAR**2 / (1 + _NEAR**2))
+        return abs(shift) * (abs(shift) * (1 + _NEAR**-2)) > square
 
     vanishes, overflows = square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
-    with when(any_lane(vanishes | overflows | is_far()), likely=False):
+    is_plain = ~any_lane(vanishes | overflows | is_far())
+    with when(~is_plain):
         scale = select(
             vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1)
         )
@@ -123,7 +137,7 @@ def measure(source: Source, eps: Float) -> tuple[Standardiser, Value, Value]:
                 if source.gx is not None:
                     with when(centrings == 0):
                         frame.x_centre.set(select(is_far(), _x_centre(source, scale), 0))
-                    centre = fma(-source.alpha, frame.x_centre.to(F64), centre)
+                    centre = fma(-source.formula.alpha, frame.x_centre.to(F64), centre)
                 frame.centre.set(select(is_far(), centre.to(kind), frame.centre))
                 centrings += 1
             for moment, value in zip((shift, square), _moments(source, frame), strict=True):
@@ -135,7 +149,7 @@ def measure(source: Source, eps: Float) -> tuple[Standardiser, Value, Value]:
         gain.set(select(constant_line & (eps > 0), 1.0, gain))
         rstd.set(select(constant_line, 1 / sqrt(eps), gain * wide_scale))
         mean.set((frame.origin(source) + shift) / wide_scale)
-    return _standardiser(Frame(*(part.get() for part in frame)), shift, gain), mean.get(), rstd.get()
+    return _standardiser(frame, shift, gain, is_plain), mean.get(), rstd.get()
 
 
 def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
@@ -146,14 +160,14 @@ def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
     limit = _VANISHING[kind] ** -0.5
     huge, tiny = rstd < 1 / limit, (rstd > limit) & (abs(mean) < 1)
     unusual = huge | tiny | (abs(mean) * rstd > _NEAR)
-    with when(any_lane(unusual), likely=False):
+    with when(any_lane(unusual)):
         scale = select(tiny, constant(_RESCALE[kind], F64), select(huge, constant(1 / _RESCALE[kind], F64), 1))
         frame.scale.set(scale.to(kind))
         rest = mean * scale
         if source.gx is not None:
             frame.x_centre.set(select(unusual, _x_centre(source, frame.scale), 0))
-            rest = fma(-source.alpha, frame.x_centre.to(F64), rest)
+            rest = fma(-source.formula.alpha, frame.x_centre.to(F64), rest)
         frame.centre.set(select(unusual, rest.to(kind), 0))
         shift.set(rest - frame.centre.to(F64))
         gain.set(rstd / scale)
-    return _standardiser(Frame(*(part.get() for part in frame)), shift, gain)
+    return _standardiser(frame, shift, gain, ~any_lane(unusual))
