@@ -19,7 +19,7 @@ from fastnorm._simd.tile import Block, Items, Left, Lines, Right, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, minimum, round_up, select, unravel
 
 DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
-STRIP = 4 * tile.ROWS  # rows of a that are packed, multiplied and finished together
+STRIP = 8 * tile.ROWS  # rows of a that are packed, multiplied and finished together
 
 
 class Matrices(NamedTuple):

@@ -21,13 +21,17 @@ from fastnorm._simd.tile import Items, Left, Right, panel_width
 from fastnorm._simd.value import ceil_div, round_up
 
 _DOT_DEPTH = 2048  # the lanes split it further
-_STREAMED_DEPTH = 16  # rows of a large b that few rows of a read side by side: what the prefetchers can follow
+# A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
+_STREAMED_DEPTH, _ALIASED_DEPTH, _ALIASED_ROWS = 32, 8, 8
 _FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
+_DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies
+_BLOCK_BYTES = max(target.L2_BYTES // 2, 512 << 10)  # of packed b; CPUs with a small L2 have a fast L3
 _SMALL_BYTES = 16 << 10  # half of a first-level cache
-_READ_COST, _PACK_COST = 1, 6  # of one element, in multiply-adds
+_READ_COST, _PACK_COST, _UNIT_COST = 1, 6, 64  # for each k, in multiply-adds: of an element, and of a unit
 _WIDEN_ONCE_ROWS = 96  # fewer rows widen a packed 16-bit weight in registers, each tile anew
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
-_PART_DEPTH, _MOST_PARTS, _PARTED_OUTPUT = 2048, 64, 64 * 64
+_PART_DEPTH, _PART_PRODUCTS = 2048, 1 << 17  # the least of a part of the depth
+_MOST_PARTS, _PARTED_OUTPUT = 64, 1 << 14
 
 
 class Factors(NamedTuple):
@@ -125,8 +129,8 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(product.multiply_small, job, factors.items, cycles, scratch_bytes((element, packs_b * together * b_size)))
 
 
-def _blocks(job: Product, others: int, team: int, most_rows: int, most_columns: int) -> tuple[int, int]:
-    """Rows and columns of a unit, within the limits, such that the team ends soonest."""
+def _shared_out(job: Product, others: int, team: int) -> Product:
+    """The job with blocks no larger than its own, such that the team ends soonest."""
     rows, columns = job.rows, job.columns
 
     def cost(block: tuple[int, int]) -> float:
@@ -134,84 +138,84 @@ def _blocks(job: Product, others: int, team: int, most_rows: int, most_columns: 
         units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         height, span = min(block[0], rows), min(block[1], columns)
         reads = (_READ_COST + _PACK_COST * job.packs_a) * height + (_READ_COST + _PACK_COST * job.packs_b) * span
-        return finish_time(units, team) * (height * span + reads)
+        return finish_time(units, team) * (height * span + reads + _UNIT_COST)
 
     def choices(count: int, most: int, multiple: int) -> list[int]:
         fewest = ceil_div(count, most)
         counts = [fewest, *(round_up(fewest, team) << power for power in range(4 if team > 1 else 0))]
         return list(dict.fromkeys(round_up(ceil_div(count, blocks), multiple) for blocks in counts))
 
-    width = panel_width(job.out.element)
-    return min(itertools.product(choices(rows, most_rows, tile.ROWS), choices(columns, most_columns, width)), key=cost)
+    heights, spans = choices(rows, job.block_rows, tile.ROWS), choices(columns, job.block_columns, panel_width(job.out.element))
+    block_rows, block_columns = min(itertools.product(heights, spans), key=cost)
+    return job._replace(block_rows=block_rows, block_columns=block_columns)
+
+
+class _Route(NamedTuple):
+    """How a unit reads its operands, and how large it may be."""
+
+    block_depth: int
+    most_columns: int
+    packs_b: bool = False
+    ahead: int = 0  # for prefetching b
+    part_depth: int = _PART_DEPTH  # the least that is worth a thread, if the output is too small to share out
+
+
+def _route(factors: Factors, wide: Element) -> _Route:
+    (rows, depth, columns), b, width = factors.sizes, factors.b, panel_width(wide)
+    block_depth, is_large = even_block(depth, DEPTH), depth * columns * b.element.size > _DIRECT_BYTES
+    most_columns = _BLOCK_BYTES // (DEPTH * wide.size)
+    if factors.b_panel_stride:
+        return _Route(block_depth, most_columns // 2, b.element is not wide and rows > _WIDEN_ONCE_ROWS, 32 * width)
+    aliases = b.strides[-2] * b.element.size % 2048 == 0
+    is_reused = rows > (_ALIASED_ROWS if aliases else _FEW_ROWS)
+    if b.strides[-1] != 1 or (is_reused and (is_large or b.element is not wide)):
+        # With few rows, a block is packed and used before it leaves the second-level cache.
+        return _Route(block_depth, most_columns // (1 if rows > _WIDEN_ONCE_ROWS else 2), packs_b=True)
+    if is_large and columns > 4 * width:
+        together = _ALIASED_DEPTH if aliases else _STREAMED_DEPTH
+        return _Route(together, 2 * _SMALL_BYTES // (rows * wide.size), ahead=8 * width, part_depth=DEPTH // 2)
+    return _Route(block_depth, most_columns)
 
 
 def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
-    wide = out.element.wide
-    rows, depth, columns = factors.sizes
-    a, b, width = factors.a, factors.b, panel_width(wide)
-    by_dots = _prefers_dots(factors, wide)
-    if by_dots and a.strides[-1] != 1:
-        by_dots = a.nbytes <= target.L2_BYTES
-        a = contiguous(plan, a) if by_dots else a
-    b_bytes = depth * columns * b.element.size
-    packs_a = not by_dots and (
-        a.element is not wide
-        or (a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > 4 * _SMALL_BYTES and columns > width)
-    )
-    packs_b, ahead = False, 0
-    most_rows = max(rows, 1) if out.element is wide else _MOST_ROWS
-    most_columns = max(width, target.L2_BYTES // 2 // (DEPTH * wide.size))
-    block_depth = even_block(depth, DEPTH)
-    if by_dots:
-        block_depth, most_rows = even_block(depth, _DOT_DEPTH, wide.lanes), STRIP
-    elif factors.b_panel_stride:
-        packs_b = b.element is not wide and rows > _WIDEN_ONCE_ROWS
-        ahead = 32 * width
-    elif b.strides[-1] != 1 or (rows > _FEW_ROWS and (b_bytes > 2 * _SMALL_BYTES or b.element is not wide)):
-        packs_b = True
-    elif b_bytes > 2 * _SMALL_BYTES and columns > 4 * width:
-        block_depth, most_columns, ahead = _STREAMED_DEPTH, 2 * _SMALL_BYTES // (rows * wide.size), 4 * width
-    if packs_b:
-        most_columns = max(most_columns, most_columns * DEPTH // 2 // block_depth)
+    (rows, depth, columns), a, wide = factors.sizes, factors.a, out.element.wide
+    most_rows = rows if out.element is wide else _MOST_ROWS
+    if _prefers_dots(factors, wide) and (a.strides[-1] == 1 or a.nbytes <= target.L2_BYTES):
+        kernel, a, packs_a, most_rows = product.multiply_by_dots, a if a.strides[-1] == 1 else contiguous(plan, a), False, STRIP
+        route = _Route(even_block(depth, _DOT_DEPTH, wide.lanes), _MOST_ROWS)
+    else:
+        is_scattered = a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > _DIRECT_BYTES
+        packs_a = a.element is not wide or (is_scattered and columns > panel_width(wide))
+        kernel, route = product.multiply_blocks, _route(factors, wide)
 
-    steps = max(1, factors.terms * ceil_div(depth, block_depth))
-    parts = 1
-    if not epilogue and out.size <= _PARTED_OUTPUT:  # too small to share out, so the depth is
-        parts = max(
-            1,
-            min(
-                factors.terms * depth * out.size // (_PART_DEPTH * 16),
-                factors.terms * depth // _PART_DEPTH,
-                _MOST_PARTS,
-            ),
-        )
-    part_steps = ceil_div(steps, parts)
+    steps, terms, parts = factors.terms * ceil_div(depth, route.block_depth), factors.terms * depth, 1
+    if not epilogue and out.size <= _PARTED_OUTPUT:
+        parts = max(1, min(terms // route.part_depth, terms * out.size // _PART_PRODUCTS, _MOST_PARTS))
+    part_steps = ceil_div(steps, 1 << parts.bit_length() - 1)
     parts = ceil_div(steps, part_steps)
     shares = plan.temporary((parts, out.size), wide) if parts > 1 else Operand.null(wide)
     job = Product(
-        factors.matrices(a),
-        factors.matrices(b),
-        out,
-        factors.items,
-        factors.terms,
-        rows,
-        columns,
-        depth,
-        rows,
-        columns,
-        block_depth,
-        part_steps,
-        shares,
-        int(packs_a),
-        int(packs_b),
-        factors.b_panel_stride,
-        ahead,
-        epilogue,
+        a=factors.matrices(a),
+        b=factors.matrices(factors.b),
+        out=out,
+        items=factors.items,
+        terms=factors.terms,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        block_rows=most_rows,
+        block_columns=route.most_columns,
+        block_depth=route.block_depth,
+        part_steps=part_steps,
+        parts=shares,
+        packs_a=int(packs_a),
+        packs_b=int(route.packs_b),
+        b_panel_stride=factors.b_panel_stride,
+        ahead=route.ahead,
+        epilogue=epilogue,
     )
-    block_rows, block_columns = _blocks(job, parts * job.items, plan.team(cycles), most_rows, most_columns)
-    job = job._replace(block_rows=block_rows, block_columns=block_columns)
-    units = parts * job.items * ceil_div(rows, block_rows) * ceil_div(columns, block_columns)
-    kernel = product.multiply_by_dots if by_dots else product.multiply_blocks
+    job = _shared_out(job, parts * job.items, plan.team(cycles))
+    units = parts * job.items * ceil_div(rows, job.block_rows) * ceil_div(columns, job.block_columns)
     plan.run(kernel, job, units, cycles, scratch_bytes(*product.scratch_pieces(job)))
     if parts > 1:
         sum_into(plan, shares, [0], out)
