@@ -1,0 +1,116 @@
+"""Write docs/api.md from the docstrings: ``python docs/make_api.py``.
+
+The adapters are read as source, so that the page is the same whether or not PyTorch and ONNX are installed.
+"""
+
+import ast
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import fastnorm
+
+PAGE = Path(__file__).with_name("api.md")
+
+GROUPS = {
+    "Norms": "layer_norm rms_norm deep_norm layer_norm_backward rms_norm_backward deep_norm_backward",
+    "Matrix products": "matmul matmul_backward linear pack_weight PackedWeight",
+    "Convolutions": "conv3d conv3d_backward conv_transpose3d conv_transpose3d_backward",
+    "Dropout and masks": "dropout dropout_backward pack_mask unpack_mask",
+    "Reductions": "sum mean broadcast_to sum_backward mean_backward broadcast_to_backward",
+    "Inference": "softmax gelu silu swiglu add_layer_norm add_rms_norm group_norm rope attention",
+    "Runtime": "get_num_threads set_num_threads num_threads warmup show_config",
+}
+MODULES = {"reference": False, "torch": True, "onnx": False}  # whether to list its members
+
+_INTRODUCTION = """\
+# API reference
+
+<!-- Written by `python docs/make_api.py`. Edit the docstrings, not this page. -->
+
+The [rules for every function](rules.md) cover types, layouts, `out=` and errors. The examples assume
+`import numpy as np` and `import fastnorm as fn`."""
+
+
+def _prose(text: str) -> str:
+    return text.strip().replace("``", "`")
+
+
+def _entries(text: str) -> Iterator[str]:
+    """Yield a list item for each ``name : type`` line and the description indented under it."""
+    for entry in re.split(r"\n(?=\S)", text.strip()):
+        head, *lines = entry.splitlines()
+        names, _, kind = head.partition(" : ")
+        description = _prose(" ".join(line.strip() for line in lines))
+        yield f"- `{names}`" + f" ({kind})" * bool(kind) + f": {description}" * bool(description)
+
+
+def _docstring(text: str | None) -> Iterator[str]:
+    """Yield a numpydoc docstring as blocks of Markdown."""
+    summary, *sections = re.split(r"^(\w[\w ]*)\n-{3,}\n", text or "", flags=re.MULTILINE)
+    yield _prose(summary)
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        if title == "Examples":
+            yield "```pycon\n" + re.sub(r" *# doctest:.*", "", body.strip()) + "\n```"
+        else:
+            yield f"**{title}**"
+            yield "\n".join(_entries(body)) if title in ("Parameters", "Returns", "Attributes") else _prose(body)
+
+
+def _signature(name: str, parameters: object) -> str:
+    return f"```text\n{name}{parameters}\n```"
+
+
+def _public(name: str) -> Iterator[str]:
+    thing = getattr(fastnorm, name)
+    yield f"### {name}"
+    if not inspect.isclass(thing):
+        parameters = inspect.signature(thing).parameters.values()
+        yield _signature(name, inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    yield from _docstring(inspect.getdoc(thing))
+    for member, method in vars(thing).items():
+        if inspect.isfunction(method) and not member.startswith("_"):
+            yield f"`{member}()`: {_prose(inspect.getdoc(method) or '')}"
+
+
+def _module(name: str, with_members: bool) -> Iterator[str]:
+    tree = ast.parse(Path(fastnorm.__file__).with_name(f"{name}.py").read_text(encoding="utf-8"))
+    yield f"## fastnorm.{name}"
+    yield from _docstring(ast.get_docstring(tree))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    for node in tree.body if with_members else ():
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+            yield f"### fastnorm.{name}.{node.name}"
+            for part in node.body if isinstance(node, ast.ClassDef) else [node]:
+                if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
+                    yield _signature(node.name, f"({ast.unparse(part.args).removeprefix('self, ')})")
+            yield from _docstring(ast.get_docstring(node))
+
+
+def render() -> str:
+    """Return the page."""
+    groups = {title: names.split() for title, names in GROUPS.items()}
+    if unmatched := set(fastnorm.__all__) ^ {name for names in groups.values() for name in names}:
+        raise ValueError(f"GROUPS and fastnorm.__all__ differ in {sorted(unmatched)}")
+    index = groups | {"Modules": [f"fastnorm.{name}" for name in MODULES]}
+    rows = [
+        f"| {title} | {', '.join(f'[`{name}`](#{_anchor(name)})' for name in names)} |"
+        for title, names in index.items()
+    ]
+    blocks = [_INTRODUCTION, "\n".join(["| Family | Names |", "|---|---|", *rows])]
+    for title, names in groups.items():
+        blocks += [f"## {title}", *(block for name in names for block in _public(name))]
+    for name, with_members in MODULES.items():
+        blocks += _module(name, with_members)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _anchor(heading: str) -> str:
+    return heading.lower().replace(".", "")
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
