@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import targets
 from hypothesis import HealthCheck, settings
 
 # No deadline, because an example may have to compile a kernel.
@@ -14,3 +15,15 @@ settings.load_profile("repeatable")
 @pytest.fixture
 def rng():
     return np.random.default_rng(2023)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vectors", choices=targets.STAND_INS, help="run kernels in another CPU's vector and tile sizes")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def vectors(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if name := pytestconfig.getoption("vectors"):
+            targets.stand_in(patch, name)
+        yield

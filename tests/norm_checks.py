@@ -31,7 +31,8 @@ def check_norm(rng, name, inputs, *, axis=-1, weight_type=None, **options):
 
     h, *true_stats = getattr(ref, name)(*inputs, return_stats=True, **options)
     rstd = true_stats[-1]
-    h_size = np.abs(h) + np.sqrt((h * h).mean(axes, keepdims=True))
+    peak = np.abs(h).max(axes, keepdims=True).clip(np.finfo(f64).tiny)  # keeps the squares from vanishing
+    h_size = np.abs(h) + peak * np.sqrt(((h / peak) ** 2).mean(axes, keepdims=True))
     wide_w, wide_b = (np.expand_dims(cast(p, f64), rows) for p in (w, b))
     y, *stats = getattr(fn, name)(*inputs, w, b, return_stats=True, **options)
     compare("y", y, h * wide_w + wide_b, dtype, h_size * np.abs(wide_w) + np.abs(wide_b))

@@ -70,10 +70,10 @@ def test_the_default_folder_is_the_users(tmp_path):
 def test_an_edit_to_another_file_is_noticed(cache, tmp_path):
     source = tmp_path / "source"
     package = shutil.copytree(Path(fastnorm.__file__).parent, source / "fastnorm")
-    assert not compiles(cache, PYTHONPATH=source), "the same sources in another place should share the cache"
+    assert not compiles(cache, PYTHONPATH=str(source)), "the same sources in another place should share the cache"
     with (package / "_simd" / "__init__.py").open("a") as file:
         file.write("# an edit\n")
-    assert compiles(cache, PYTHONPATH=source)
+    assert compiles(cache, PYTHONPATH=str(source))
 
 
 def test_an_upgrade_of_numba_is_noticed(cache):

@@ -28,7 +28,7 @@ def test_has_a_summary(name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_describes_exactly_its_parameters(name):
-    entries = re.findall(r"^(\w[\w, ]*?)(?: :.*)?$", sections(name).get("Parameters", ""), flags=re.MULTILINE)
+    entries = re.findall(r"^\**(\w[\w, ]*?)(?: :.*)?$", sections(name).get("Parameters", ""), flags=re.MULTILINE)
     described = [word for entry in entries for word in entry.split(", ")]
     assert sorted(described) == sorted(inspect.signature(getattr(fastnorm, name)).parameters)
 

@@ -1,6 +1,6 @@
 """Fast CPU kernels for neural networks behind a NumPy-style API, compiled by Numba."""
 
-from fastnorm import reference
+from fastnorm import reference as reference
 from fastnorm._ops import overloads as _overloads  # noqa: F401
 from fastnorm._ops.activation import gelu, silu, softmax, swiglu
 from fastnorm._ops.attention import attention

@@ -28,7 +28,7 @@ class View(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """m[i, j] = data[i * row_stride + j // panel_width * panel_stride + j % panel_width], with room for whole vectors."""
+    """m[i, j] = data[i * row_stride + j // width * panel_stride + j % width], with room for whole vectors."""
 
     data: Pointer
     row_stride: Int

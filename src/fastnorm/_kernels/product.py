@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastnorm._kernels.elementwise import ACTIVATIONS
 from fastnorm._kernels.pack import Panels, View, pack, padded
+from fastnorm._kernels.pairs import pair_left, pair_right
 from fastnorm._kernels.rows import Walk
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, cases, loop, switch, when
@@ -58,7 +59,9 @@ class Product(NamedTuple):
     packs_b: Int
     b_panel_stride: Int  # 0 for a plain matrix; else b lies in panels already
     ahead: Int
-    epilogue: Epilogue | None = None
+    looks_ahead: Int  # a whole block, in panels
+    epilogue: Epilogue | None
+    in_pairs: bool  # of bfloat16; both operands are then packed
 
 
 def scratch_pieces(job: Product) -> list[tuple[Element, Int]]:
@@ -85,6 +88,7 @@ class _Step(NamedTuple):
     is_last: Value  # and the sums are no part
     row: Value  # of the whole output
     column: Value
+    next_block: Value  # from this block of a packed b to the next; 0 if that is not to be prefetched
 
 
 def _steps(job: Product, start: Int, stop: Int, narrow_sums: Pointer) -> Iterator[_Step]:
@@ -109,6 +113,7 @@ def _steps(job: Product, start: Int, stop: Int, narrow_sums: Pointer) -> Iterato
             k = block * job.block_depth
             b = job.b.view(item, term)
             b_start = select(job.b_panel_stride == 0, j * b.step, j // panel_width(wide) * job.b_panel_stride)
+            to_next_columns = job.block_columns // panel_width(wide) * job.b_panel_stride - k * b.row_stride
             yield _Step(
                 rows,
                 columns,
@@ -120,6 +125,7 @@ def _steps(job: Product, start: Int, stop: Int, narrow_sums: Pointer) -> Iterato
                 (step == end - 1) & ~job.parts.present,
                 row,
                 j,
+                job.looks_ahead * select(step == end - 1, to_next_columns, job.block_depth * b.row_stride),
             )
 
 
@@ -167,8 +173,10 @@ def _rights(job: Product, step: _Step, buffer: Pointer) -> Iterator[Right]:
     """b where it lies or in `buffer`: as one operand if they have one type, or else each in its own branch."""
     b, wide = step.b, buffer.element
     width = panel_width(wide)
-    packed = Right(buffer, width, padded(job.block_depth * width, wide), 8 * width)
-    in_place = Right(b.data, b.row_stride, select(job.b_panel_stride == 0, width, job.b_panel_stride), job.ahead)
+    packed = Right(buffer, width, padded(job.block_depth * width, wide), 8 * width, 0)
+    in_place = Right(
+        b.data, b.row_stride, select(job.b_panel_stride == 0, width, job.b_panel_stride), job.ahead, step.next_block
+    )
     with when(job.packs_b != 0):
         run = select(job.b_panel_stride == 0, step.columns, width)
         for j, count in blocks(0, step.columns, run):
@@ -177,10 +185,11 @@ def _rights(job: Product, step: _Step, buffer: Pointer) -> Iterator[Right]:
                 step.depth, count, source, Panels(buffer + j // width * packed.panel_stride, width, packed.panel_stride)
             )
     if b.data.element is wide:
-        chosen = (select(job.packs_b == 0, mine, other) for mine, other in zip(in_place[1:4], packed[1:4], strict=True))
+        pairs = zip(in_place[1:5], packed[1:5], strict=True)
+        chosen: list[Int] = [select(job.packs_b == 0, *pair) for pair in pairs]
         yield Right(b.data.where(job.packs_b == 0, buffer), *chosen)
     else:
-        for is_packed in cases(job.packs_b != 0):
+        for is_packed in cases(job.in_pairs or job.packs_b != 0):
             yield packed if is_packed else in_place
 
 
@@ -188,9 +197,12 @@ def multiply_blocks(job: Product, start: Int, stop: Int, scratch: Scratch) -> No
     a_buffer, b_buffer, narrow_sums = (scratch.take(*piece) for piece in scratch_pieces(job))
     for step in _steps(job, start, stop, narrow_sums):
         for b in _rights(job, step, b_buffer):
+            b = pair_right(b, step.columns, step.depth) if job.in_pairs else b
             for i, rows in blocks(0, step.rows, STRIP):
-                a = _left(job, step.a.at(i), rows, step.depth, a_buffer)
-                tile.multiply(rows, step.columns, step.depth, a, b, step.sums.at(i), step.addend.at(i))
+                a, depth = _left(job, step.a.at(i), rows, step.depth, a_buffer), step.depth
+                if job.in_pairs:
+                    a, depth = pair_left(a, rows, depth), ceil_div(depth, 2)
+                tile.multiply(rows, step.columns, depth, a, b, step.sums.at(i), step.addend.at(i))
                 _finish_rows(job, step, i, rows)
 
 

@@ -35,7 +35,7 @@ _SHRINK = 2.0**-64
 
 
 class Sum(NamedTuple):
-    """out[outer, column] = sum over rows of x[outer, row, column], as `sum_down` reads it; `sum_along` sums the columns too."""
+    """out[outer, column] = sum over rows of x[outer, row, column]. `sum_along` sums the columns too."""
 
     x: Rows  # of the first outer index
     outer: Walk

@@ -77,7 +77,8 @@ def _plan(
         masks[mask.element is not BOOLEAN] = mask
     operands = q, k, v, *(m.broadcast_to(scores) for m in masks), dense.expand(0) if ndim == 2 else dense
     stacks = [_heads(operand, batch, key_heads, group) for operand in operands]
-    job = Attention(*stacks, queries, keys, depth, width, keys - queries + 1 if causal else keys, scale)
+    lead = keys - queries + 1 if causal else keys
+    job = Attention._make([*stacks, queries, keys, depth, width, lead, scale])
     items = math.prod(batch) * heads
     cycles = items * queries * keys * (depth + width + 30) // (2 * wide.lanes) + memory_cycles(k.nbytes + v.nbytes)
     if queries <= _FEW_QUERIES and all(stack.step == 1 for stack in stacks if stack.data.slot):

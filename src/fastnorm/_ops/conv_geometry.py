@@ -58,7 +58,8 @@ def _out_channels(x: Operand, weight: Operand, options: Options) -> int:
     channels, groups = x.shape[-4], options.groups
     if groups < 1 or weight.shape[0] % groups or channels % groups:
         raise ValueError(
-            f"groups is {groups}, expected a divisor of x's {channels} channels and of weight's first axis, {weight.shape[0]}"
+            f"groups is {groups}, expected a divisor of x's {channels} channels "
+            f"and of weight's first axis, {weight.shape[0]}"
         )
     if channels != (weight.shape[0] if options.transposed else weight.shape[1] * groups):
         expected = f"({channels}, C_out / groups, ...)" if options.transposed else f"(C_out, {channels // groups}, ...)"
@@ -91,7 +92,8 @@ def geometry(x: Operand, weight: Operand, options: Options) -> tuple[list[Window
     if min(sizes) < 1:
         raise ValueError(
             f"the output would have size {sizes}, expected at least 1 on each axis: x has size {x.shape[-3:]} and "
-            f"weight a kernel of {weight.shape[2:]}, with padding {options.padding}, stride {strides} and dilation {dilations}"
+            f"weight a kernel of {weight.shape[2:]}, with padding {options.padding}, "
+            f"stride {strides} and dilation {dilations}"
         )
     windows = list(map(Window, weight.shape[2:], strides, dilations, (before for before, _ in pads)))
     return windows, (*x.shape[:-4], channels, *sizes)

@@ -57,10 +57,8 @@ def correlate(
     )
     order = long_axes_last(small)
     small, large, kernel = reordered(order, small, large, dweight)
-    axes = [
-        Taps.of(windows[axis], *sizes, False)
-        for axis, *sizes in zip(order, large.shape[2:], small.shape[2:], strict=True)
-    ]
+    sizes = zip(order, large.shape[2:], small.shape[2:], strict=True)
+    axes = [Taps.of(windows[axis], in_size, out_size, transposed=False) for axis, in_size, out_size in sizes]
     volume, taps = math.prod(kernel.shape[2:]), tap_count(axes)
     if taps == 0:
         zero(plan, dweight)
@@ -91,7 +89,8 @@ def correlate(
         layout.slab,
         tiling,
         groups,
-        *map(Channels, counts, chunks),
+        Channels(counts[0], chunks[0]),
+        Channels(counts[1], chunks[1]),
         part,
         len(axes[0].taps),
         tap_count(axes[1:]),

@@ -114,7 +114,9 @@ class SlabLayout:
         plane = padded((block.height + height.extra) * self.tiling.row + 2 * element.lanes, element)
         depth_run = (block.depth + depth.extra) * plane
         self.width_run = height.runs * depth.runs * depth_run
-        self.slab = Slab(x, *x.strides[:2], depth, height, width, plane, padded(width.runs * self.width_run, element))
+        self.slab = Slab(
+            x, x.strides[0], x.strides[1], depth, height, width, plane, padded(width.runs * self.width_run, element)
+        )
         self._axes = axes
         # For each tap of each axis: its run and its slot, and the offset that those make.
         self.places = [[places[tap.shift] for tap in taps.taps] for taps, (_, places) in zip(axes, runs, strict=True)]

@@ -29,7 +29,7 @@ def as_array(name: str, thing: Any) -> np.ndarray:
         thing = _foreign_array(name, thing)
     if not thing.dtype.isnative:
         thing = thing.astype(thing.dtype.newbyteorder("="))
-    return thing if has_whole_strides(thing) else thing.copy()  # type: ignore[no-any-return]
+    return thing if has_whole_strides(thing) else thing.copy()
 
 
 def has_whole_strides(array: np.ndarray) -> bool:
@@ -38,7 +38,7 @@ def has_whole_strides(array: np.ndarray) -> bool:
 
 def _foreign_array(name: str, thing: Any) -> np.ndarray:
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(thing, getattr(torch, "Tensor", ())):
+    if torch is not None and hasattr(torch, "Tensor") and isinstance(thing, torch.Tensor):
         if thing.device.type != "cpu":
             raise TypeError(f"{name} is on {thing.device}, expected a tensor on the CPU")
         if thing.dtype == torch.bfloat16:  # which neither NumPy's protocol nor its DLPack carries

@@ -60,7 +60,7 @@ def _product_summed_to(plan: Plan, left: Operand, right: Operand, batch: Shape, 
     stack = (1,) * (len(batch) - len(stack)) + stack
     kept = [axis for axis, size in enumerate(stack) if size != 1]
     order = [*kept, *(axis for axis in range(len(batch)) if axis not in kept), -2, -1]
-    factors = Factors(*(_stacked(operand, batch).transpose(order) for operand in (left, right)), len(kept))
+    factors = Factors(_stacked(left, batch).transpose(order), _stacked(right, batch).transpose(order), len(kept))
     element = _promoted(left.element, right.element, result.element)
     if element.kind == result.element.kind:
         multiply(plan, factors, plan.dense(result))

@@ -72,7 +72,7 @@ def plan_norm(
     statistics = [plan.result("", None, layout.statistics_shape, FLOAT64) for _ in range(wanted)]
     if x.size:
         mean, rstd = [_NO_STATISTIC] * (2 - wanted) + statistics
-        sources = layout.input(x), gx and layout.input(gx)
+        sources = layout.input(x), layout.input(gx) if gx else None
         _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
     else:
         for statistic in statistics:
@@ -175,7 +175,7 @@ def plan_norm_backward(
             zero(plan, result)
         return results
 
-    sources = layout.input(x), gx and layout.input(gx)
+    sources = layout.input(x), layout.input(gx) if gx else None
     statistics = [given and contiguous(plan, given, FLOAT64) for given in (mean, rstd)]
     if centred and bool(mean) != bool(rstd):
         missing = plan.temporary(layout.statistics_shape, FLOAT64)
@@ -190,22 +190,25 @@ def plan_norm_backward(
     dense_dx = layout.output(dx, dy, x, gx) if dx else Operand.null(x.element)
     dense_dgx = gx and (layout.output(dgx, dy, x, gx) if dgx else Operand.null(gx.element))
     job = Backward(
-        layout.grid,
-        formula,
-        *sources,
-        dy_source,
-        layout.units,
-        chunk,
-        parameter(plan, weight, x.element),
-        *(statistic or _NO_STATISTIC for statistic in statistics),
-        dense_dx,
-        dense_dgx,
-        *(share or _NO_STATISTIC for share in shares),
-        streams(layout.nbytes) if dx else 0,
+        grid=layout.grid,
+        formula=formula,
+        x=sources[0],
+        gx=sources[1],
+        dy=dy_source,
+        units=layout.units,
+        chunk=chunk,
+        weight=parameter(plan, weight, x.element),
+        mean=statistics[0] or _NO_STATISTIC,
+        rstd=statistics[1] or _NO_STATISTIC,
+        dx=dense_dx,
+        dgx=dense_dgx,
+        dweight=shares[0] or _NO_STATISTIC,
+        dbias=shares[1] or _NO_STATISTIC,
+        streaming=streams(layout.nbytes) if dx else 0,
     )
     scratch = layout.scratch + scratch_bytes(*[(x.element.wide, padded(layout.count, x.element.wide))] * 2)
     plan.run(backward.differentiate, job, chunks, layout.cycles(_BACKWARD_CYCLES), scratch)
-    for share, result in zip(shares, (dweight, dbias), strict=True):
-        if share and result:
-            sum_into(plan, share, [0], plan.dense(result))
+    for share, total in zip(shares, (dweight, dbias), strict=True):
+        if share and total:
+            sum_into(plan, share, [0], plan.dense(total))
     return results

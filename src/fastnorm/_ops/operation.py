@@ -8,7 +8,8 @@ import inspect
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from fastnorm._ops.operand import Operand
 from fastnorm._ops.plan import Plan
 from fastnorm._ops.steps import copy
 from fastnorm._runtime import program
-from fastnorm._runtime.program import FIRST_ARRAY_SLOT
+from fastnorm._runtime.program import FIRST_ARRAY_SLOT, built_ins
 from fastnorm._runtime.threads import caller, grow_workspace
 from fastnorm._simd.element import ELEMENTS
 
@@ -25,7 +26,8 @@ _CACHE_BYTES = 4 << 20
 _BYTES_PER_ENTRY = 1500  # a key and its Python objects
 
 
-class _Compiled(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Compiled:
     code: np.ndarray
     workspace_bytes: int
     fresh: list[tuple[tuple[int, ...], np.dtype]]
@@ -61,19 +63,19 @@ def operation(planner: Callable[..., Any], widen: bool = True) -> Callable[..., 
 
     def run(options: tuple[Any, ...], *arrays: Any) -> Any:
         try:
-            compiled = find((planner, options, program.describe(arrays), caller.threads))
+            compiled = find((planner, options, built_ins.describe(arrays), caller.threads))
         except TypeError:  # an unhashable option
             compiled = None
         if compiled is None:
             return signature.convert_and_run(options, arrays)
-        code, workspace_bytes, fresh, pick, is_simple = compiled
         workspace = caller.workspace
-        if is_simple and len(workspace) >= workspace_bytes:
-            result = empty(*fresh[0])
-            program.execute(code, workspace, (*arrays, result))
+        if compiled.is_simple and len(workspace) >= compiled.workspace_bytes:
+            shape, dtype = compiled.fresh[0]
+            result = empty(shape, dtype)
+            built_ins.execute(compiled.code, workspace, arrays + (result,))  # noqa: RUF005 (unpacking is slower)
             return result
         everything = _execute(compiled, arrays)
-        return signature.run_apart(options, arrays) if everything is None else pick(everything)
+        return signature.run_apart(options, arrays) if everything is None else compiled.pick(everything)
 
     return run
 
@@ -84,7 +86,7 @@ def _execute(compiled: _Compiled, arrays: tuple[Any, ...]) -> tuple[Any, ...] | 
     if len(workspace) < compiled.workspace_bytes:
         workspace = grow_workspace(compiled.workspace_bytes)
     everything = (*arrays, *itertools.starmap(np.empty, compiled.fresh))
-    return everything if program.execute(compiled.code, workspace, everything) else None
+    return everything if built_ins.execute(compiled.code, workspace, everything) else None
 
 
 class _Signature:
@@ -137,7 +139,7 @@ class _Signature:
     def _find_or_plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> _Compiled:
         program.load()
         threads = caller.threads
-        key = self._planner, options, program.describe(arrays), threads
+        key = self._planner, options, built_ins.describe(arrays), threads
         try:
             compiled = plans.get(key)
         except TypeError:
@@ -153,7 +155,7 @@ class _Signature:
         returned = self._planner(plan, *operands, **dict(zip(self._options, options, strict=True)))
         for staging, out in plan.copies:
             copy(plan, staging, out)
-        outs = [out for index in self._outs if (out := operands[index]) and out.size]
+        outs = [operand for index, operand in enumerate(operands) if index in self._outs and operand and operand.size]
         guards = [
             (out.slot, *out.extent, other.slot, *other.extent, (out.slot, other.slot) in plan.in_place)
             for out in outs

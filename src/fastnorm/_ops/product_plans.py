@@ -15,7 +15,7 @@ from fastnorm._ops.steps import contiguous, even_block, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
 from fastnorm._simd import tile
-from fastnorm._simd.element import Element
+from fastnorm._simd.element import BFLOAT16, FLOAT32, Element
 from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.tile import Items, Left, Right, panel_width
 from fastnorm._simd.value import ceil_div, round_up
@@ -29,6 +29,7 @@ _BLOCK_BYTES = max(target.L2_BYTES // 2, 512 << 10)  # of packed b; CPUs with a 
 _SMALL_BYTES = 16 << 10  # half of a first-level cache
 _READ_COST, _PACK_COST, _UNIT_COST = 1, 6, 64  # for each k, in multiply-adds: of an element, and of a unit
 _WIDEN_ONCE_ROWS = 96  # fewer rows widen a packed 16-bit weight in registers, each tile anew
+_LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
 _PART_DEPTH, _PART_PRODUCTS = 2048, 1 << 17  # the least of a part of the depth
 _MOST_PARTS, _PARTED_OUTPUT = 64, 1 << 14
@@ -109,6 +110,12 @@ def _prefers_dots(factors: Factors, element: Element) -> bool:
     return rows <= min(depth // element.lanes, _FEW_ROWS) or (columns < element.lanes and factors.a.strides[-1] == 1)
 
 
+def _prefers_pairs(factors: Factors, element: Element) -> bool:
+    """Never for a packed weight, whose rows would get other bits in a larger batch."""
+    is_bfloat16 = factors.a.element is factors.b.element is BFLOAT16 and element is FLOAT32
+    return target.current.bfloat16_dot and is_bfloat16 and factors.sizes[0] > _FEW_ROWS and not factors.b_panel_stride
+
+
 def _is_small(factors: Factors, element: Element) -> bool:
     a, b, item_axes, _ = factors
     _, depth, columns = factors.sizes
@@ -145,7 +152,10 @@ def _shared_out(job: Product, others: int, team: int) -> Product:
         counts = [fewest, *(round_up(fewest, team) << power for power in range(4 if team > 1 else 0))]
         return list(dict.fromkeys(round_up(ceil_div(count, blocks), multiple) for blocks in counts))
 
-    heights, spans = choices(rows, job.block_rows, tile.ROWS), choices(columns, job.block_columns, panel_width(job.out.element))
+    heights, spans = (
+        choices(rows, job.block_rows, tile.ROWS),
+        choices(columns, job.block_columns, panel_width(job.out.element)),
+    )
     block_rows, block_columns = min(itertools.product(heights, spans), key=cost)
     return job._replace(block_rows=block_rows, block_columns=block_columns)
 
@@ -165,7 +175,12 @@ def _route(factors: Factors, wide: Element) -> _Route:
     block_depth, is_large = even_block(depth, DEPTH), depth * columns * b.element.size > _DIRECT_BYTES
     most_columns = _BLOCK_BYTES // (DEPTH * wide.size)
     if factors.b_panel_stride:
-        return _Route(block_depth, most_columns // 2, b.element is not wide and rows > _WIDEN_ONCE_ROWS, 32 * width)
+        return _Route(
+            block_depth,
+            max(width, target.L2_BYTES // 4 // (DEPTH * wide.size)),
+            b.element is not wide and rows > _WIDEN_ONCE_ROWS,
+            32 * width,
+        )
     aliases = b.strides[-2] * b.element.size % 2048 == 0
     is_reused = rows > (_ALIASED_ROWS if aliases else _FEW_ROWS)
     if b.strides[-1] != 1 or (is_reused and (is_large or b.element is not wide)):
@@ -181,13 +196,20 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
     (rows, depth, columns), a, wide = factors.sizes, factors.a, out.element.wide
     most_rows = rows if out.element is wide else _MOST_ROWS
     if _prefers_dots(factors, wide) and (a.strides[-1] == 1 or a.nbytes <= target.L2_BYTES):
-        kernel, a, packs_a, most_rows = product.multiply_by_dots, a if a.strides[-1] == 1 else contiguous(plan, a), False, STRIP
+        kernel, a, packs_a, most_rows = (
+            product.multiply_by_dots,
+            a if a.strides[-1] == 1 else contiguous(plan, a),
+            False,
+            STRIP,
+        )
         route = _Route(even_block(depth, _DOT_DEPTH, wide.lanes), _MOST_ROWS)
     else:
         is_scattered = a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > _DIRECT_BYTES
         packs_a = a.element is not wide or (is_scattered and columns > panel_width(wide))
         kernel, route = product.multiply_blocks, _route(factors, wide)
 
+    in_pairs = _prefers_pairs(factors, wide) and kernel is product.multiply_blocks
+    route = route._replace(packs_b=True) if in_pairs else route
     steps, terms, parts = factors.terms * ceil_div(depth, route.block_depth), factors.terms * depth, 1
     if not epilogue and out.size <= _PARTED_OUTPUT:
         parts = max(1, min(terms // route.part_depth, terms * out.size // _PART_PRODUCTS, _MOST_PARTS))
@@ -212,7 +234,9 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         packs_b=int(route.packs_b),
         b_panel_stride=factors.b_panel_stride,
         ahead=route.ahead,
+        looks_ahead=int(factors.b_panel_stride > 0 and _LOOK_AHEAD_ROWS <= rows <= STRIP),
         epilogue=epilogue,
+        in_pairs=in_pairs,
     )
     job = _shared_out(job, parts * job.items, plan.team(cycles))
     units = parts * job.items * ceil_div(rows, job.block_rows) * ceil_div(columns, job.block_columns)

@@ -126,8 +126,10 @@ def mean(
 
     Parameters
     ----------
-    x, axis, keepdims, out, **numpy_keywords
+    x, axis, keepdims, out
         As for `sum`.
+    **numpy_keywords
+        Any other keyword of `numpy.mean` sends the call to NumPy.
 
     Returns
     -------
@@ -136,8 +138,8 @@ def mean(
 
     Examples
     --------
-    >>> fn.mean(np.float16([60000, 50000]))
-    np.float16(5.5e+04)
+    >>> float(fn.mean(np.float16([60000, 40000])))
+    49984.0
     """
     return _reduction(True, x, axis, keepdims, out, numpy_keywords)
 

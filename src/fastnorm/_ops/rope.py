@@ -25,9 +25,9 @@ def _plan(
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
         dense = y if y.step(-1) == 1 and not y.is_contiguous else plan.dense(y, x)
-        tables = [table.broadcast_to(angles).rows(-1) for table in (cos, sin)]
-        job = Rope(x.rows(-1), *tables, pairs, int(interleaved), dense, dense.walk(0, -1))
-        rows, scratch = x.size // x.shape[-1], gather_bytes([job.x], 2 * pairs) + gather_bytes(tables, pairs)
+        cosines, sines = (table.broadcast_to(angles).rows(-1) for table in (cos, sin))
+        job = Rope(x.rows(-1), cosines, sines, pairs, int(interleaved), dense, dense.walk(0, -1))
+        rows, scratch = x.size // x.shape[-1], gather_bytes([job.x], 2 * pairs) + gather_bytes([cosines, sines], pairs)
         plan.run(rotate, job, rows, memory_cycles(2 * x.nbytes) + rows * _CYCLES_PER_ROW, scratch)
     return y
 

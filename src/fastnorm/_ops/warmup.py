@@ -18,12 +18,15 @@ from fastnorm._simd.element import FLOAT64, FLOATS
 Ones = Callable[..., np.ndarray]  # makes an array of one type from its sizes
 Calls = Callable[[Ones, Ones], Any]  # given the data's type and the weights'
 
+_LONG = 300
 # Rows, depth and columns for the small, the blocked and the dot-product path.
-_PRODUCTS = (4, 4, 4), (16, 300, 20), (2, 300, 20)
+_PRODUCTS = (4, 4, 4), (16, _LONG, 20), (2, _LONG, 20)
 
 
 def _norm(function: Callable[..., Any], arrays: int, **options: Any) -> Calls:
-    return lambda x, w: [function(*[x(2, 2)] * arrays, axis=axis, **options) for axis in (0, 1)]
+    """Over columns, a long row and a band."""
+    layouts = ((2, 2), 0), ((2, _LONG), 1), ((2, 2), 1)
+    return lambda x, w: [function(*[x(*shape)] * arrays, axis=axis, **options) for shape, axis in layouts]
 
 
 def _norm_backward(function: Callable[..., Any], arrays: int, **options: Any) -> Calls:
@@ -32,30 +35,28 @@ def _norm_backward(function: Callable[..., Any], arrays: int, **options: Any) ->
 
 
 def _matmul(x: Ones, w: Ones) -> None:
-    for rows, depth, columns in (*_PRODUCTS, (16, 300, 1), (2, 4, 1)):
+    for rows, depth, columns in (*_PRODUCTS, (16, _LONG, 1), (2, 4, 1)):
         matmul.matmul(x(rows, depth), w(depth, columns))
         matmul.matmul(x(rows, depth), w(columns, depth).T)
 
 
 def _matmul_backward(x: Ones, w: Ones) -> None:
-    for sizes, (a_transposed, b_transposed) in itertools.product(
-        {order for sizes in _PRODUCTS for order in itertools.permutations(sizes)},
-        itertools.product((False, True), repeat=2),
-    ):
-        rows, depth, columns = sizes
+    orders = {order for sizes in _PRODUCTS for order in itertools.permutations(sizes)}
+    for (rows, depth, columns), a_transposed, b_transposed in itertools.product(orders, (False, True), (False, True)):
         a, b = (
             x(depth, rows) if a_transposed else x(rows, depth),
             w(columns, depth) if b_transposed else w(depth, columns),
         )
-        options = {"transpose_a": a_transposed, "transpose_b": b_transposed}
+        options: dict[str, Any] = {"transpose_a": a_transposed, "transpose_b": b_transposed}
         dy = matmul.matmul(a, b, **options)
         for layout in dy, np.asfortranarray(dy):
             matmul.matmul_backward(layout, a, b, **options)
 
 
 def _linear(x: Ones, w: Ones) -> None:
-    for weight in w(2, 300), w(300, 2).T, pack_weight(w(2, 300)):
-        linear.linear(x(2, 300), weight)
+    for weight in w(2, _LONG), w(_LONG, 2).T, pack_weight(w(2, _LONG)):
+        for rows in 2, 16:
+            linear.linear(x(rows, _LONG), weight)
 
 
 def _attention(x: Ones, w: Ones) -> None:
@@ -69,7 +70,8 @@ def _dropout_backward(x: Ones, w: Ones) -> None:
 
 
 def _convolution(function: Callable[..., Any], arrays: int) -> Calls:
-    return lambda x, w: function(*[x(1, 1, 1, 1)] * arrays, w(1, 1, 1, 1, 1))
+    """Direct, and by Winograd's method."""
+    return lambda x, w: [function(*[x(32, 8, 8, 8)] * arrays, w(32, 32, k, k, k), padding=k // 2) for k in (1, 3)]
 
 
 def _nothing(x: Ones, w: Ones) -> None:
@@ -83,8 +85,8 @@ _CALLS: dict[str, Calls] = {
     "layer_norm_backward": _norm_backward(norm.layer_norm_backward, 2),
     "rms_norm_backward": _norm_backward(norm.rms_norm_backward, 2),
     "deep_norm_backward": _norm_backward(norm.deep_norm_backward, 3, alpha=1),
-    "add_layer_norm": lambda x, w: norm.add_layer_norm(x(2), w(2)),
-    "add_rms_norm": lambda x, w: norm.add_rms_norm(x(2), w(2)),
+    "add_layer_norm": lambda x, w: [norm.add_layer_norm(x(size), w(size)) for size in (2, _LONG)],
+    "add_rms_norm": lambda x, w: [norm.add_rms_norm(x(size), w(size)) for size in (2, _LONG)],
     "group_norm": lambda x, w: norm.group_norm(x(1, 2), 1),
     "matmul": _matmul,
     "matmul_backward": _matmul_backward,

@@ -115,18 +115,20 @@ def _built_in(function: Callable[..., int]) -> Any:
     return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), (None, np.ndarray), None)
 
 
-def _not_loaded(*arguments: Any) -> Any:
-    return False
+class _BuiltIns:
+    """Until `load` runs, which importing must not do, nothing is described and so no plan is found."""
+
+    def __init__(self) -> None:
+        self.describe: Callable[..., bytes | bool] = lambda arrays: False
+        self.execute: Callable[..., bool] = lambda *arguments: False
 
 
-describe: Callable[..., bytes | bool] = _not_loaded
-execute: Callable[..., bool] = _not_loaded
+built_ins = _BuiltIns()
 
 
 @functools.cache
 def load() -> int:
-    """Make `describe` and `execute` real, which importing must not do. Returns the pool's address."""
-    global describe, execute
-    execute = _built_in(_execute)
-    describe = _built_in(_describe)
+    """Compile or load the built-ins, and return the pool's address."""
+    built_ins.execute = _built_in(_execute)
+    built_ins.describe = _built_in(_describe)
     return parallel.pool_address()

@@ -63,6 +63,7 @@ BFLOAT16 = Element("bfloat16", np.dtype(ml_dtypes.bfloat16), I16, F32)
 BOOLEAN = Element("bool", np.dtype(np.bool_), I8, I8)
 BYTE = Element("uint8", np.dtype(np.uint8), I8, I8)
 UINT32 = Element("uint32", np.dtype(np.uint32), I32, I32)
+BFLOAT16_PAIR = Element("bfloat16x2", np.dtype(np.uint32), I32, I32)
 INDEX = Element("int64", np.dtype(np.int64), I64, I64)
 
 FLOATS = {element.dtype: element for element in (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)}

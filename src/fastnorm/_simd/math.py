@@ -82,10 +82,15 @@ def gelu(x: Value) -> Value:
     """x Phi(x) = max(x, 0) - |x| Phi(-|x|). Through the tail of Phi, since 1 + erf cancels for negative x."""
     form = _FORMATS[x.kind]
     a = minimum(abs(x), form.tail_end)
-    t = 1 / (a + form.tail_shift)
+    shifted = a + form.tail_shift
+    t = 1 / shifted
     half = a * -0.5
     gaussian = exp_nonpositive(half * a, _product_error(half, a))
-    return fma(-gaussian, a * t * _polynomial(t, form.tail_series), maximum(x, -0.0))
+    tail = a * t * _polynomial(t, form.tail_series)
+    if x.kind == F64:  # its larger shift makes the tail grow as t**4 near 0, which magnifies the rounding of t
+        shortfall = (1 - t * shifted) - _product_error(t, shifted) - t * (a - (shifted - form.tail_shift))
+        tail = fma(tail, shortfall * t * (4 * form.tail_shift), tail)
+    return fma(-gaussian, tail, maximum(x, -0.0))
 
 
 def _times_sigmoid(x: Value, decay: Value) -> Value:

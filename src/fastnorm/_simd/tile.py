@@ -10,11 +10,11 @@ from typing import NamedTuple
 from fastnorm._runtime import target
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import loop, repeat_while, switch, when
-from fastnorm._simd.element import Element
+from fastnorm._simd.element import BFLOAT16_PAIR, Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span, advance, keep_order, spans
+from fastnorm._simd.memory import Data, Pointer, Span, advance, keep_order, spans
 from fastnorm._simd.shuffle import fold_each
-from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, minimum, select
+from fastnorm._simd.value import Int, Value, Var, call_llvm, ceil_div, constant, fma, minimum, select
 
 # Two FMA units of latency 4 need 8 independent sums. 6 rows of 2 vectors leave 4 of 16 registers for the operands,
 # and 6 rows of 4 leave 8 of 32.
@@ -40,7 +40,7 @@ def dot_rows() -> int:
 class Left(NamedTuple):
     """a[i, k] = data[i * row_stride + k * step]"""
 
-    data: Pointer
+    data: Data
     row_stride: Int
     step: Int
 
@@ -48,10 +48,11 @@ class Left(NamedTuple):
 class Right(NamedTuple):
     """b[k, j] = data[k * row_stride + j // panel_width * panel_stride + j % panel_width]"""
 
-    data: Pointer
+    data: Data
     row_stride: Int
     panel_stride: Int
     ahead: Int = None  # how far beyond each row to prefetch, if at all
+    next_block: Int = None  # if not 0, prefetch instead the block this far on, a share of it with each row of a
     offsets: Pointer | None = None  # if given, row k starts at offsets[k]
     padded: bool = False  # b and c have room for whole vectors
 
@@ -59,7 +60,7 @@ class Right(NamedTuple):
 class Block(NamedTuple):
     """c[i, j] = data[i * row_stride + j]"""
 
-    data: Pointer
+    data: Data
     row_stride: Int
 
     def at(self, row: Int, column: Int = 0) -> "Block":
@@ -75,22 +76,40 @@ class Items(NamedTuple):
     c: Int
 
 
+def dot_pairs(a: Value, b: Value, total: Value) -> Value:
+    """total + a[0] * b[0] + a[1] * b[1] in each lane, by AVX512-BF16, which takes subnormals for zero."""
+    return Value(call_llvm("x86.avx512bf16.dpbf16ps.512", total.type, total.node, a.splat(b.lanes).node, b.node))
+
+
 def _tile(
-    rows: int, columns: Sequence[Span], turn: Int, depth: Int, a: Left, b: Right, c: Block, addend: Block | None
+    rows: int,
+    columns: Sequence[Span],
+    turn: Int,
+    pace: Int,
+    depth: Int,
+    a: Left,
+    b: Right,
+    c: Block,
+    addend: Block | None,
 ) -> None:
     kind, width = c.data.element.kind, panel_width(c.data.element)
     in_b = [span._replace(at=span.at // width * b.panel_stride + span.at % width) for span in columns]
     sums = [[Var(constant(0, kind, span.lanes)) for span in columns] for _ in range(rows)]
 
+    in_pairs = b.data.element is BFLOAT16_PAIR
+    wanted = None if b.ahead is None else Var((b.data + b.ahead).address)
+
     def add_term(lefts: Sequence[Pointer], b_row: Pointer) -> None:
-        for span, place in zip(columns, in_b, strict=True):
-            if b.ahead is not None and span.count is None and span.at % width * b.data.element.size % CACHE_LINE == 0:
-                b_row.prefetch(place.at + b.ahead)
-        right = [b_row[place].to(kind) for place in in_b]
+        if wanted is not None:
+            line = advance(wanted, b.data.element, pace)
+            for span, place in zip(columns, in_b, strict=True):
+                if span.count is None and span.at % width * b.data.element.size % CACHE_LINE == 0:
+                    line.prefetch(place.at)
+        right = [b_row[place] if in_pairs else b_row[place].to(kind) for place in in_b]
         for left, row_sums in zip(lefts, sums, strict=True):
             scalar = left[0]
             for vector, total in zip(right, row_sums, strict=True):
-                total.set(fma(scalar, vector, total))
+                total.set((dot_pairs if in_pairs else fma)(scalar, vector, total))
 
     def b_row(k: Int) -> Pointer:
         return b.data + (k * b.row_stride if b.offsets is None else b.offsets[k])
@@ -161,14 +180,26 @@ def multiply(
     """c = a @ b + addend, in c's type. The addend may be null, c itself, or one row with a stride of 0."""
     element = c.data.element
     for i, height in _row_tiles(rows):
+        ahead, pace = b.ahead, b.row_stride
+        if b.next_block is not None:
+            ahead = select(b.next_block == 0, ahead, b.next_block + i * depth * b.row_stride // rows)
+            pace = select(b.next_block == 0, pace, ceil_div(height * b.row_stride, rows))
         for j, spans_ in _column_tiles(columns, height, element, b.padded):
             a_start, b_start = a.data + i * a.row_stride, b.data + j // panel_width(element) * b.panel_stride
             tile_addend = addend and addend._replace(data=addend.at(i, j).data.only_if(addend.data.present))
             for item in [0] if items is None else loop(items.count):
                 a_step, b_step, c_step = (0, 0, 0) if items is None else (item * step for step in items[1:])
-                tile_a, tile_b = a._replace(data=a_start + a_step), b._replace(data=b_start + b_step)
+                tile_a, tile_b = a._replace(data=a_start + a_step), b._replace(data=b_start + b_step, ahead=ahead)
                 _tile(
-                    height, spans_, j // panel_width(element), depth, tile_a, tile_b, c.at(i, j + c_step), tile_addend
+                    height,
+                    spans_,
+                    j // panel_width(element),
+                    pace,
+                    depth,
+                    tile_a,
+                    tile_b,
+                    c.at(i, j + c_step),
+                    tile_addend,
                 )
 
 

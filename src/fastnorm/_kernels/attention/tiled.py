@@ -66,7 +66,7 @@ class _State(NamedTuple):
 class _Queries(NamedTuple):
     head: Value
     first: Value
-    count: Value
+    count: Int
 
 
 def _right(block: Block) -> Right:
@@ -112,8 +112,8 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
         span = Span(at, lanes)
         highest = [Var(state.peaks[span]) for _ in range(2)]
         for key in loop(0, keys, 2):
-            for turn, peak in enumerate(highest):
-                peak.set(maximum(peak, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
+            for turn, high in enumerate(highest):
+                high.set(maximum(high, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
         peak, total = finite_peak(maximum(*highest)), Var(constant(0, highest[0].kind, lanes))
         for key in loop(keys):
             weight = state.scores.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
@@ -172,12 +172,8 @@ def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
     wide = job.out.data.element.wide
     q, scores, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
     lanes = block_queries(wide)
-    state = _State(
-        *(Block(piece, lanes) for piece in (q, scores, sums)),
-        peaks,
-        totals,
-        Block(rows, padded(job.depth + job.width, wide)),
-    )
+    widened = Block(rows, padded(job.depth + job.width, wide))
+    state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
     fill(scores, KEYS * lanes)
     for unit in loop(start, stop):
         head, block = divmod(unit, ceil_div(job.queries, lanes))

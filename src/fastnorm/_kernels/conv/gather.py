@@ -90,7 +90,7 @@ def sum_terms(
     width = panel_width(patches.element)
     for k, count in blocks(0, terms, ceil_div(terms, maximum(ceil_div(terms, _DEPTH), 1))):
         right, addend = (
-            Right(patches, 0, width, None, offsets + k, padded=True),
+            Right(patches, 0, width, offsets=offsets + k, padded=True),
             Block(sums.data.only_if(k != 0), sums[1]),
         )
         tile.multiply(rows, length, count, Left(*weight.at(0, k), 1), right, sums, addend)
@@ -126,8 +126,8 @@ def convolve(job: Gather, start: Int, stop: Int, scratch: Scratch) -> None:
     slab, table, buffer = (scratch.take(*piece) for piece in job.scratch_pieces())
     sums, together = Block(buffer, conv.line), select(out.width.count == 2, 2, 1)
     for box, channel, channels in conv.chunks(start, stop, slab, table):
-        length = box.count.height * conv.tiling.row
-        for slot in loop(box.count.depth):
+        length = box.size.height * conv.tiling.row
+        for slot in loop(box.size.depth):
             position, line = box.first.depth + slot, slab + slot * conv.slab.plane
             for d in loop(out.depth.at(position)):
                 for h in loop(out.height.count):

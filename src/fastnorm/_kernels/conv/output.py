@@ -71,16 +71,16 @@ def write_line(
 ) -> None:
     """Write one (height, width) phase of a plane. Two width phases go together, the odd one's sums after the even's."""
     height, width, block = out.height, out.width, tiling.block
-    count = height.outputs(phase[0], box.first.height, box.count.height)
+    count = height.outputs(phase[0], box.first.height, box.size.height)
     first = box.first.width * width.count + phase[1]
-    pairs = minimum(width.size - first, 2 * box.count.width)
-    length = select(width.count == 2, pairs, width.outputs(phase[1], box.first.width, box.count.width))
+    pairs = minimum(width.size - first, 2 * box.size.width)
+    length = select(width.count == 2, pairs, width.outputs(phase[1], box.first.width, box.size.width))
     is_one_row = (height.count * width.count == 1) & (block.width == width.size) & (tiling.row == block.width)
     sizes = select(is_one_row, 1, count), select(is_one_row, count * length, length)
     rows = _Rows(*sizes, tiling.row, height.count * width.size, width.count, channels * sums.row_stride)
     start = (plane * height.size + box.first.height * height.count + phase[0]) * width.size + first
     volumes = Block(out.data + start, out.depth.size * height.size * width.size)
     bias = (out.bias + channel).only_if(out.bias.present)
-    for sample in loop(box.count.samples):
+    for sample in loop(box.size.samples):
         target = volumes.at(channel, (box.first.samples + sample) * out.sample_stride)
         _write(rows, channels, sums.at(0, sample * tiling.sample_row), bias, target)

@@ -48,7 +48,7 @@ class Extent(NamedTuple):
 
 class Box(NamedTuple):
     first: Extent
-    count: Extent
+    size: Extent
 
 
 class Tiling(NamedTuple):
@@ -96,12 +96,12 @@ class Slab(NamedTuple):
 
 def _list_rows(slab: Slab, block: Extent, box: Box, shift: Int, table: Pointer) -> Value:
     """Note where in a plane of the input each row of a line starts, and return their number."""
-    slots = box.count.height + slab.height.extra
+    slots = box.size.height + slab.height.extra
     for slot in loop(slots):
         index = (box.first.height + slot) * slab.height.step + shift
         for sample in loop(block.samples):
             offset = index * slab.height.stride + (box.first.samples + sample) * slab.sample_stride
-            is_real = (index >= 0) & (index < slab.height.size) & (sample < box.count.samples)
+            is_real = (index >= 0) & (index < slab.height.size) & (sample < box.size.samples)
             table[slot * block.samples + sample] = select(is_real, offset, _PADDING)
     return slots * block.samples
 
@@ -110,7 +110,7 @@ class _Rows(NamedTuple):
     """What the lines of one height run and one width run share."""
 
     table: Pointer
-    count: Value
+    count: Int
     width: Int
     low: Value  # the width slots that lie in the input
     high: Value
@@ -152,7 +152,7 @@ def _planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]
     """Each plane that is no padding, as its offset in the input and in one height run."""
     depth = slab.depth
     for run in loop(depth.runs):
-        for slot in loop(*depth.inside(depth.shifts[run], box.first.depth, box.count.depth + depth.extra)):
+        for slot in loop(*depth.inside(depth.shifts[run], box.first.depth, box.size.depth + depth.extra)):
             index = (box.first.depth + slot) * depth.step + depth.shifts[run]
             yield index * depth.stride, (run * (block.depth + depth.extra) + slot) * slab.plane
 
@@ -169,7 +169,7 @@ def fill_slab(
         for in_input, in_run in _planes(slab, block, box):
             for width_run in loop(width.runs):
                 shift = width.shifts[width_run]
-                inside = width.inside(shift, box.first.width, box.count.width + tiling.gap)
+                inside = width.inside(shift, box.first.width, box.size.width + tiling.gap)
                 rows = _Rows(table, count, tiling.sample_row, *inside, step, slab.channel_stride, slab.pitch)
                 source = slab.data + (in_input + (box.first.width * width.step + shift) * width.stride)
                 lines = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)

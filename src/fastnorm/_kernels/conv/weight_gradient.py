@@ -87,9 +87,9 @@ def correlate(job: WeightGradient, start: Int, stop: Int, scratch: Scratch) -> N
             fill_slab(job.small, job.tiling, box, group * job.small_channels.count + first_small, rows, small, table)
             fill_slab(job.large, job.tiling, box, group * job.large_channels.count + first_large, larges, large, table)
             for tap in loop(job.depth_taps):
-                low, high = job.large.depth.inside(job.depth_shifts[tap], box.first.depth, box.count.depth)
+                low, high = job.large.depth.inside(job.depth_shifts[tap], box.first.depth, box.size.depth)
                 with when(low < high):
-                    lines = Lines(box.count.height * job.tiling.row, high - low, job.small.plane, job.large.plane)
+                    lines = Lines(box.size.height * job.tiling.row, high - low, job.small.plane, job.large.plane)
                     left, k = Block(small + low * job.small.plane, job.small.pitch), tap * job.terms
                     _add_products(
                         rows, terms, lines, left, large + low * job.large.plane, job.offsets + k, sums.at(0, k)

@@ -183,9 +183,9 @@ def convolve(job: Winograd, start: Int, stop: Int, scratch: Scratch) -> None:
     slab, table, buffer, *stretches = (scratch.take(*piece) for piece in job.scratch_pieces())
     sums, (inputs, products) = Block(buffer, conv.line), (Block(p, stretch_stride(slab.element)) for p in stretches)
     for box, channel, channels in conv.chunks(start, stop, slab, table):
-        length = box.count.height * conv.tiling.row - conv.tiling.gap
+        length = box.size.height * conv.tiling.row - conv.tiling.gap
         stretch = round_up(ceil_div(length, ceil_div(length, _STRETCH)), panel_width(slab.element))
-        for slot in loop(box.count.depth):
+        for slot in loop(box.size.depth):
             position = box.first.depth + slot
             whole = _Square(slab + slot * conv.slab.plane, length, 2 * position + job.depth_shift)
             for i in loop(4):

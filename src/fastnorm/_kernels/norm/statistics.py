@@ -42,9 +42,9 @@ class Frame(NamedTuple):
     x and gx are centred apart, so that forming their sum loses nothing either.
     """
 
-    scale: Value
-    x_centre: Value
-    centre: Value
+    scale: Float
+    x_centre: Float
+    centre: Float
 
     def read(self, source: Source, place: Place) -> Value:
         x, (scale, x_centre, centre) = source.x.read(place), map(place.pick, self)
@@ -108,7 +108,8 @@ def _standardiser(frame: Frame, shift: Value, gain: Value, is_plain: Value) -> S
     """From the mean and rstd of u. A constant line with a tiny eps must give 0, not 0 * inf."""
     kind = frame.scale.kind
     gain = select(is_finite(gain), minimum(gain, LARGEST[kind]), gain)
-    return Standardiser(*(Value(part.node) for part in frame), gain.to(kind), (-shift * gain).to(kind), is_plain)
+    scale, x_centre, centre = (part.get() for part in frame)
+    return Standardiser(scale, x_centre, centre, gain.to(kind), (-shift * gain).to(kind), is_plain)
 
 
 def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, Value, Value]:
@@ -121,7 +122,7 @@ def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, 
     rstd, mean = Var(gain), Var(shift)
 
     def is_far() -> Value:
-        return abs(shift) * (abs(shift) * (1 + _NEAR**-2)) > square
+        return (shift != 0) & (shift * shift * (1 + _NEAR**-2) >= square)  # equal if both have vanished
 
     vanishes, overflows = square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
     is_plain = ~any_lane(vanishes | overflows | is_far())
@@ -159,7 +160,8 @@ def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
     shift, gain = Var(mean), Var(rstd)
     limit = _VANISHING[kind] ** -0.5
     huge, tiny = rstd < 1 / limit, (rstd > limit) & (abs(mean) < 1)
-    unusual = huge | tiny | (abs(mean) * rstd > _NEAR)
+    spread = 1 - 1.001 * source.formula.eps * rstd * rstd  # the variance of h, or a little less
+    unusual = huge | tiny | (mean != 0) & ((mean * rstd) * (mean * rstd) > _NEAR**2 * spread)
     with when(any_lane(unusual)):
         scale = select(tiny, constant(_RESCALE[kind], F64), select(huge, constant(1 / _RESCALE[kind], F64), 1))
         frame.scale.set(scale.to(kind))

@@ -1,0 +1,29 @@
+"""Running kernels in the shape that they have on another CPU. LLVM splits or joins the vectors to fit this one."""
+
+import dataclasses
+
+from fastnorm._ops import operation
+from fastnorm._runtime import target
+from fastnorm._simd import tile
+from fastnorm._simd.value import F32, fma, select
+
+STAND_INS = {"avx512": target.AVX512, "avx512-bf16": target.AVX512_BF16, "neon": target.NEON}
+
+
+def dot_pairs_by_hand(a, b, total):
+    """What VDPBF16PS does: the upper pair first, with subnormal inputs and sums taken for zero."""
+
+    def flushed(value):
+        return select(abs(value) < 2.0**-126, value * 0, value)
+
+    for half in (lambda word: word & -0x10000), (lambda word: word << 16):
+        total = flushed(fma(flushed(half(a).view(F32)), flushed(half(b).view(F32)), total))
+    return total
+
+
+def stand_in(patch, name):
+    # Only what LLVM can do on any CPU is borrowed. The new name keeps these kernels apart in the cache.
+    host = {"fma": target.current.fma, "converts_float16": target.current.converts_float16}
+    patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **host))
+    patch.setattr(tile, "dot_pairs", dot_pairs_by_hand)
+    operation.plans.clear()
