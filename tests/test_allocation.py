@@ -92,6 +92,8 @@ def test_channel_axis_is_not_transposed(dtype):
     x = zeros((4, 128, 96, 96), dtype)
     assert extra_bytes(fn.layer_norm, x, axis=1) < x.nbytes / 5
     assert extra_bytes(fn.layer_norm_backward, x, x, axis=1) < x.nbytes / 5
+    pooled = np.broadcast_to(x[:, :, :1, :1], x.shape)
+    assert extra_bytes(fn.layer_norm_backward, pooled, x, axis=1) < x.nbytes / 5
     assert extra_bytes(fn.group_norm, x, 8) < x.nbytes / 5
     assert extra_bytes(fn.mean, x, (0, 2, 3)) < x.nbytes / 5
 

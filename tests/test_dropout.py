@@ -164,3 +164,9 @@ def test_no_correlation_between_seeds():
     masks = [draw(2**17, 0.5, seed) for seed in (0, 1, 2, 3, 2**32, 2**64)]
     for a, b in itertools.combinations(masks, 2):
         assert_unrelated(a, b)
+
+
+def test_dropping_everything_on_many_threads_keeps_no_bit():
+    x = np.ones(1 << 20, np.float32)
+    with fn.num_threads(4):
+        assert not any(fn.dropout(x, 1.0, rng=0)[1].any() for _ in range(50))

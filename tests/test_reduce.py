@@ -171,3 +171,8 @@ def test_numpy_keywords_and_casts_go_to_numpy(rng, name):
     out = np.empty(4, f64)
     assert getattr(fn, name)(x, 1, out=out) is out
     assert_array_equal(out, getattr(np, name)(x, 1, out=np.empty(4, f64)))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_an_integer_matrix_goes_to_numpy_without_keepdims():
+    assert fn.sum(np.matrix([[1, 2]])) == 3

@@ -1,7 +1,7 @@
 """Plain float64 NumPy twins of every operation: the specification that the kernels are tested against.
 
-Each twin takes the arguments of its namesake, less ``out`` and ``needs``, and returns float64. The twins are written
-to be read: they check nothing, and they allocate freely.
+Each twin takes the arguments of its namesake, less ``out`` and ``needs``, and returns float64; `dropout`
+takes the mask instead of drawing one. The twins are written to be read: they check nothing, and they allocate freely.
 """
 
 import math

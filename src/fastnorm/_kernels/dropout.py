@@ -9,7 +9,20 @@ from fastnorm._simd.element import UINT32
 from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, output_spans
 from fastnorm._simd.random import philox
 from fastnorm._simd.shuffle import any_lane, from_bits, iota
-from fastnorm._simd.value import I32, Float, Int, Value, Var, as_value, ceil_div, constant, lanes_of, minimum, select
+from fastnorm._simd.value import (
+    I32,
+    Float,
+    Int,
+    Value,
+    Var,
+    as_value,
+    ceil_div,
+    constant,
+    lanes_of,
+    maximum,
+    minimum,
+    select,
+)
 
 DRAWN_TOGETHER = 1024  # elements in a unit of `draw_mask`: whole vectors of words on every CPU
 
@@ -43,7 +56,7 @@ def draw_mask(job: Draw, start: Int, stop: Int, scratch: Scratch) -> None:
                 digits.set(digits << 1)
             draw += 1
         mask[Span(at, lanes, minimum(end - at, lanes))] = ~below
-    for word in loop(select(end == job.words, job.count // 32, end), end):
+    for word in loop(maximum(first, job.count // 32), end):
         spare = select(word == job.count // 32, job.count % 32, 0).to(I32)
         mask[word] = mask[word] & (1 << spare) - 1
 

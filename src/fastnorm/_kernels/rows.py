@@ -46,7 +46,7 @@ class Rows(NamedTuple):
             return start + first
         start += self.step * first
         with when(self.step != 1, likely=False):
-            _gather(buffer, start, self.step, count)
+            gather(buffer, start, self.step, count)
         return start.where(self.step == 1, buffer)
 
     def band(self, first: Int, real: Int, height: int, count: Int, buffer: Pointer) -> list[Pointer]:
@@ -62,7 +62,7 @@ class Rows(NamedTuple):
 
 
 @outlined
-def _gather(buffer: Pointer, start: Pointer, step: Int, count: Int) -> None:
+def gather(buffer: Pointer, start: Pointer, step: Int, count: Int) -> None:
     lanes = start.element.wide.lanes
     for repeated in cases(step == 0):
         if repeated:

@@ -4,19 +4,23 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastnorm._kernels.lines import BAND, Band, Columns, Line, Row, Strip
-from fastnorm._kernels.rows import Rows, Walk, fill
+from fastnorm._kernels.rows import Rows, Walk, fill, gather
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Data, Pointer, Scratch, Span
-from fastnorm._simd.value import Int, Kind, ceil_div, lanes_of, minimum, round_up
+from fastnorm._simd.value import Int, Kind, ceil_div, lanes_of, minimum, round_up, select
 
 
 class Planes(NamedTuple):
-    """An input as a list of matrices with contiguous rows, to be taken as `Columns`."""
+    """An input as a list of matrices, to be taken as `Columns`."""
 
     data: Data
     walk: Walk
     stride: Int
+    step: Int
+
+    def buffer(self, scratch: Scratch, count: Int) -> Pointer:
+        return Rows(self.data, self.walk, self.step).buffer(scratch, count)
 
 
 def column_lanes(kind: Kind) -> int:
@@ -68,8 +72,8 @@ class Sites:
     def __init__(self, grid: Grid, inputs: Sequence[Rows | Planes | None], scratch: Scratch) -> None:
         self._grid, self._inputs = grid, inputs
         self._kind = next(filter(None, inputs)).data.element.kind
-        rows = 1 if grid.rows is None else BAND
-        self._buffers = [isinstance(source, Rows) and source.buffer(scratch, rows * grid.length) for source in inputs]
+        lines = column_lanes(self._kind) if grid.width is not None else 1 if grid.rows is None else BAND
+        self._buffers = [source and source.buffer(scratch, lines * grid.length) for source in inputs]
         self._zeros = scratch.take(FLOAT64, 0 if grid.rows is None else spare_size(grid.length))
 
     def __call__(self, start: Int, stop: Int) -> Iterator[Site]:
@@ -102,8 +106,14 @@ class Sites:
         outer, block = divmod(unit, ceil_div(width, lanes))
         column = block * lanes
 
-        def strip(source: Data) -> Strip:
-            return Strip([source.data + (source.walk.offset(outer) + column)], source.stride)
+        length, count = self._grid.length, minimum(width - column, lanes)
 
-        line = Columns(self._grid.length, self._kind, Span(0, lanes, minimum(width - column, lanes)))
-        return Site(line, [source and strip(source) for source in self._inputs], outer, column, width)
+        def strip(source: Data, buffer: Data) -> Strip:
+            start = source.data + (source.walk.offset(outer) + column * source.step)
+            with when(source.step != 1, likely=False):
+                for row in loop(length):
+                    gather(buffer + row * lanes, start + row * source.stride, source.step, count)
+            return Strip([start.where(source.step == 1, buffer)], select(source.step == 1, source.stride, lanes))
+
+        strips = [source and strip(source, buffer) for source, buffer in zip(self._inputs, self._buffers, strict=True)]
+        return Site(Columns(length, self._kind, Span(0, lanes, count)), strips, outer, column, width)

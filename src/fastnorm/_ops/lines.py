@@ -42,11 +42,11 @@ class Layout:
 
     def input(self, x: Operand) -> Rows | Planes:
         x = x.transpose(self._order) if self._order else x
-        if x.step(self._first, self._end) is None or x.step(self._end) != 1:
+        if x.step(self._first, self._end) is None or x.step(self._end) is None:
             x = contiguous(self._plan, x)
-        source = (
-            Planes(x, x.walk(0, self._first), x.step(self._first, self._end)) if self._width else x.rows(self._first)
-        )
+        source: Rows | Planes = x.rows(self._first)
+        if self._width:
+            source = Planes(x, source.walk, x.step(self._first, self._end), x.step(self._end))
         self._inputs.append(source)
         self._bytes += x.nbytes
         return source
@@ -73,7 +73,7 @@ class Layout:
 
     @property
     def _gathered(self) -> int:
-        return gather_bytes([source for source in self._inputs if isinstance(source, Rows)], self._height * self.count)
+        return gather_bytes(self._inputs, (self._lanes if self._width else self._height) * self.count)
 
     @property
     def scratch(self) -> int:

@@ -133,7 +133,7 @@ def plan_group_norm(
 def _chunk(units: int, lines_per_unit: int) -> int:
     """The units that share one float64 row of dweight and dbias, which must stay small beside the input."""
     lines = units * lines_per_unit
-    chunks = max(1, min(lines // 16, 4), min(lines // 64, _MOST_CHUNKS))
+    chunks = max(1, min(lines // 8, 2), min(lines // 16, 4), min(lines // 64, _MOST_CHUNKS))
     return int(ceil_div(units, 1 << chunks.bit_length() - 1))
 
 
@@ -183,7 +183,8 @@ def plan_norm_backward(
         _run_forward(plan, layout, formula, sources, (None, None), Operand.null(x.element), wanted)
         statistics = [given or missing for given in statistics]
 
-    chunk = _chunk(layout.units, layout.lines // layout.units)
+    has_sums = bool(dweight or dbias)
+    chunk = _chunk(layout.units, layout.lines // layout.units) if has_sums else 1
     chunks = ceil_div(layout.units, chunk)
     shares = [result and plan.temporary((chunks, layout.count), FLOAT64) for result in (dweight, dbias)]
     dy_source = layout.input(dy)
@@ -206,7 +207,7 @@ def plan_norm_backward(
         dbias=shares[1] or _NO_STATISTIC,
         streaming=streams(layout.nbytes) if dx else 0,
     )
-    scratch = layout.scratch + scratch_bytes(*[(x.element.wide, padded(layout.count, x.element.wide))] * 2)
+    scratch = layout.scratch + scratch_bytes(*[(x.element.wide, padded(layout.count, x.element.wide))] * 2 * has_sums)
     plan.run(backward.differentiate, job, chunks, layout.cycles(_BACKWARD_CYCLES), scratch)
     for share, total in zip(shares, (dweight, dbias), strict=True):
         if share and total:

@@ -22,8 +22,8 @@ from fastnorm._runtime.program import FIRST_ARRAY_SLOT, built_ins
 from fastnorm._runtime.threads import caller, grow_workspace
 from fastnorm._simd.element import ELEMENTS
 
-_CACHE_BYTES = 4 << 20
-_BYTES_PER_ENTRY = 1500  # a key and its Python objects
+_CACHE_BYTES = 16 << 20  # room for the tables of a wide 3-D network
+_BYTES_PER_ENTRY = 8192  # more than a key and its objects take, so that a few thousand small plans fill it
 
 
 @dataclass(frozen=True, slots=True)

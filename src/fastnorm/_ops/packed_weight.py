@@ -95,7 +95,7 @@ def pack_weight(weight: ArrayLike) -> PackedWeight:
     Parameters
     ----------
     weight : array_like
-        Of shape ``(out_features, in_features)``. A 16-bit weight stays 16-bit, and so is read in half the time.
+        Of shape ``(out_features, in_features)``. A 16-bit weight stays 16-bit, and so half the bytes are read.
 
     Returns
     -------

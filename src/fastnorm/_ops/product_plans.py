@@ -97,7 +97,8 @@ def _simplified(factors: Factors, may_transpose: bool) -> Factors:
     # An axis of one element counts as contiguous.
     a = a.view((*sizes, rows, depth), (*a_strides, a_row, a_step if depth > 1 else 1))
     b = b.view((*sizes, depth, columns), (*b_strides, b_row, b_step if columns > 1 else 1))
-    if may_transpose and columns == 1 and rows > 1:  # the result is a vector either way, and tiles are wide
+    # The result is a vector either way, and tiles are wide; but very short rows of a are too costly to transpose.
+    if may_transpose and columns == 1 and rows > 1 and (depth >= 4 or a_row == 1):
         a, b = b.swap_last(), a.swap_last()
     return factors._replace(a=a, b=b, item_axes=len(items))
 
@@ -118,10 +119,10 @@ def _prefers_pairs(factors: Factors, element: Element) -> bool:
 
 def _is_small(factors: Factors, element: Element) -> bool:
     a, b, item_axes, _ = factors
-    _, depth, columns = factors.sizes
+    rows, depth, columns = factors.sizes
     is_plain = a.element is b.element is element is element.wide and item_axes <= 1 and factors.terms == 1
     fits = depth <= DEPTH and max(a.size // factors.items, depth * columns) * element.size <= _SMALL_BYTES
-    return is_plain and fits and not _prefers_dots(factors, element)
+    return is_plain and fits and rows * columns <= _PARTED_OUTPUT and not _prefers_dots(factors, element)
 
 
 def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> None:

@@ -75,7 +75,9 @@ def _reduction(average: bool, x: ArrayLike, axis: Any, keepdims: bool, out: Any,
         else:
             return result if result.ndim or out is not None else result[()]
     x = x if isinstance(x, np.ndarray) else as_array("x", x)
-    return (np.mean if average else np.sum)(x, axis, keepdims=keepdims, out=out, **numpy_keywords)
+    if keepdims:  # which some subclasses do not take
+        numpy_keywords["keepdims"] = keepdims
+    return (np.mean if average else np.sum)(x, axis, out=out, **numpy_keywords)
 
 
 def sum(

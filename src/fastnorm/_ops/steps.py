@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fastnorm._kernels import elementwise
 from fastnorm._kernels.elementwise import PIECE, Copy, Map
 from fastnorm._kernels.rows import Rows
+from fastnorm._kernels.sites import Planes
 from fastnorm._ops.operand import Operand, Shape, merge_axes
 from fastnorm._ops.plan import Plan, memory_cycles, streams
 from fastnorm._simd.element import Element
@@ -33,9 +34,9 @@ def as_rows(*operands: Operand) -> list[Operand]:
     return [operand.view(shape, steps) for operand, steps in zip(operands, strides, strict=True)]
 
 
-def gather_bytes(sources: Sequence[Rows | None], count: int) -> int:
+def gather_bytes(sources: Sequence[Rows | Planes], count: int) -> int:
     """The scratch that `Rows.buffer` takes."""
-    return scratch_bytes(*((source.data.element, count) for source in sources if source and source.step != 1))
+    return scratch_bytes(*((source.data.element, count) for source in sources if source.step != 1))
 
 
 def row_cycles(*operands: Operand) -> int:

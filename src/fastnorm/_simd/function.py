@@ -87,7 +87,7 @@ def define_entry(kernel: Kernel, form: Any) -> Callable[..., int]:
 
 def kernel_address(kernel: Kernel, form: Any) -> int:
     """The entry point of `kernel` for jobs of this form: a job with a `Slot` for each run-time leaf."""
-    return jit.entry_point(kernel.__name__, repr(form), lambda: define_entry(kernel, form))
+    return jit.entry_point(kernel.__name__, f"{kernel.__module__} {form}", lambda: define_entry(kernel, form))
 
 
 def outlined(function: _Function) -> _Function:

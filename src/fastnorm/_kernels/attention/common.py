@@ -7,8 +7,9 @@ from fastnorm._kernels.pack import View
 from fastnorm._kernels.rows import Walk
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer
-from fastnorm._simd.value import Float, Int, Value, Var, fma, select
+from fastnorm._simd.memory import Data, spans
+from fastnorm._simd.tile import Block
+from fastnorm._simd.value import Float, Int, Value, Var, select
 
 HIDDEN = float("-inf")
 
@@ -52,12 +53,13 @@ def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value
 
 
 @outlined
-def add_seen_values(queries: Int, keys: Int, width: Int, weights: View, v: View, sums: View) -> None:
-    """sums += weights @ v, leaving out weights of 0. The slow way, for when a hidden value may be inf or NaN."""
-    for query in loop(queries):
-        for key in loop(keys):
-            weight = weights.at(query, key).data[0]
-            with when(weight != 0):
-                for column in loop(width):
-                    total: Pointer = sums.at(query, column).data
-                    total[0] = fma(weight, v.at(key, column).data[0].to(weight.kind), total[0])
+def add_seen_values(rows: Int, columns: Int, keys: Int, a: View, b: Block, sums: Block, a_weighs: bool) -> None:
+    """sums += a @ b, leaving out weights of 0. The slower way, for when a hidden value may be inf or NaN."""
+    kind = sums.data.element.kind
+    for row in loop(rows):
+        for span in spans(columns, sums.data.element.lanes):
+            total = Var(sums.at(row).data[span])
+            for key in loop(keys):
+                left, right = a.at(row, key).data[0].to(kind), b.at(key).data[span].to(kind)
+                total += select((left if a_weighs else right) != 0, left * right, 0)
+            sums.at(row).data[span] = total

@@ -82,7 +82,7 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
             with when(any_lane(~is_finite(witness)), likely=False):
                 for column in loop(job.width):
                     sums[column] = 0.0
-                add_seen_values(1, keys, job.width, View(scores.at(row).data, 0, 1), v, View(sums, 0, 1))
+                add_seen_values(1, job.width, keys, View(*scores.at(row), 1), Block(*v[:2]), shares.at(row), True)
 
 
 def merge_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:

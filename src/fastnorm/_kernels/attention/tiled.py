@@ -147,8 +147,7 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
         rows = _widened(v.at(first), keys, job.width, state.rows)
         for careful in cases(is_careful):
             if careful:
-                weights, sums = (View(block.data, 1, block.row_stride) for block in (state.scores, state.sums))
-                add_seen_values(queries.count, keys, job.width, weights, rows, sums)
+                add_seen_values(job.width, queries.count, keys, rows.transposed, state.scores, state.sums, False)
             else:
                 tile.multiply(
                     job.width, queries.count, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums

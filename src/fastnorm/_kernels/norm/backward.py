@@ -142,8 +142,8 @@ def _flush(totals: Pointer, sums: Pointer, count: Int, is_first: Value) -> None:
 
 def differentiate(job: Backward, start: Int, stop: Int, scratch: Scratch) -> None:
     length, wide = job.grid.length, job.weight.element
-    dweight, dbias = (scratch.take(wide, padded(length, wide)) for _ in range(2))
     sites = Sites(job.grid, (job.x, job.gx, job.dy), scratch)
+    dweight, dbias = (scratch.take(wide, padded(length, wide)) for _ in range(2))  # last: absent if both are
     for chunk in loop(start, stop):
         begin = chunk * job.chunk
         for first, count in blocks(begin, minimum(begin + job.chunk, job.units), _UNITS_PER_FLUSH):
