@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop, when
-from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
 from fastnorm._simd.tile import Block, panel_width
-from fastnorm._simd.value import Int, ceil_div, minimum, select
+from fastnorm._simd.value import Int, minimum, select
 
 
 class View(NamedTuple):
@@ -41,12 +40,6 @@ class Panels(NamedTuple):
     def column(self, j: Int) -> Pointer:
         panel, within = divmod(j, panel_width(self.data.element))
         return self.data + (panel * self.panel_stride + within)
-
-
-def padded(count: Int, element: Element) -> Int:
-    """An odd number of cache lines, so that rows this far apart fall in different sets."""
-    line = CACHE_LINE // element.size
-    return (ceil_div(count, line) | 1) * line
 
 
 @outlined

@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastnorm._kernels.elementwise import ACTIVATIONS
-from fastnorm._kernels.pack import Panels, View, pack, padded
+from fastnorm._kernels.pack import Panels, View, pack
 from fastnorm._kernels.pairs import pair_left, pair_right
 from fastnorm._kernels.rows import Walk
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, cases, loop, switch, when
+from fastnorm._simd.dot_tile import DOT_COLUMNS, Lines, dot_rows, dot_tiles
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, spans
-from fastnorm._simd.tile import Block, Items, Left, Lines, Right, panel_width
+from fastnorm._simd.memory import Data, Pointer, Scratch, padded, spans
+from fastnorm._simd.tile import Block, Items, Left, Right, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, minimum, round_up, select, unravel
 
 DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
@@ -212,9 +213,9 @@ def multiply_by_dots(job: Product, start: Int, stop: Int, scratch: Scratch) -> N
     for step in _steps(job, start, stop, narrow_sums):
         a = Block(step.a.data, step.a.row_stride)
         # With several tiles of rows, each few rows of b serve them all from the first-level cache.
-        for j, columns in blocks(0, step.columns, select(step.rows > tile.dot_rows(), tile.DOT_COLUMNS, step.columns)):
+        for j, columns in blocks(0, step.columns, select(step.rows > dot_rows(), DOT_COLUMNS, step.columns)):
             b = step.b.at(0, j)
-            products = tile.dot_tiles(
+            products = dot_tiles(
                 step.rows, columns, Lines(step.depth), a, lambda n: b.at(0, n).data, narrow_sums.element
             )
             for i, span, product in products:

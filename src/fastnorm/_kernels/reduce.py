@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastnorm._kernels.rows import Rows, Walk, fill, pieces
+from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import cases, loop, repeat_while, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
@@ -31,6 +32,7 @@ from fastnorm._simd.value import (
 TREE = 8  # terms added in the working type
 PIECE = 2048  # the most elements of a row that are taken at once
 SLACK = 32  # lets the sums of a block be read and written in whole vectors
+_AHEAD_BYTES = 1024
 _SHRINK = 2.0**-64
 
 
@@ -75,6 +77,8 @@ def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
             terms, piece = x.row(row, count, buffer, column), Var(constant(0, F64, lanes_of(F64)))
             whole = count & -(TREE * lanes) if shrink == 1 else 0
             for at in loop(0, whole, TREE * lanes):
+                for line in range(0, TREE * lanes, CACHE_LINE // element.size):
+                    terms.prefetch(at + line + _AHEAD_BYTES // element.size)
                 piece += widened(pairwise([terms[Span(at + i * lanes, lanes)] for i in range(TREE)]), F64)
             for span in spans(count - whole, lanes, start=whole):
                 piece += widened(terms[span].to(F64) * shrink, F64)

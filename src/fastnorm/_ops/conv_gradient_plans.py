@@ -23,7 +23,7 @@ from fastnorm._ops.plan import Plan, memory_cycles
 from fastnorm._ops.steps import even_block, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
-from fastnorm._simd import tile
+from fastnorm._simd.dot_tile import dot_rows
 from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.value import ceil_div
 
@@ -34,13 +34,13 @@ _PART_POSITIONS, _MOST_PARTS = 2048, 32
 
 def _gradient_chunks(small: int, large: int, large_bytes: int, others: int, team: int) -> tuple[int, int]:
     """The small and the large channels of a unit. Each chunk of one side copies the other side again."""
-    small_chunk = even_block(small, _SMALL_CHANNELS, tile.dot_rows())
+    small_chunk = even_block(small, _SMALL_CHANNELS, dot_rows())
     large_chunks = ceil_div(large, max(1, target.L2_BYTES // 2 // large_bytes))
     others *= ceil_div(small, small_chunk)
     while large_chunks < large and others * large_chunks < 4 * team and others * large_chunks % team:
         large_chunks += 1
     if others * large_chunks < team:
-        small_chunk = even_block(small, ceil_div(small_chunk, team), tile.dot_rows())
+        small_chunk = even_block(small, ceil_div(small_chunk, team), dot_rows())
     return small_chunk, ceil_div(large, large_chunks)
 
 

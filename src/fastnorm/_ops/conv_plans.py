@@ -9,7 +9,6 @@ from fastnorm._kernels.conv import gather, winograd
 from fastnorm._kernels.conv.gather import Convolution, Gather, Reorder
 from fastnorm._kernels.conv.output import Output, Phases
 from fastnorm._kernels.conv.slab import Extent
-from fastnorm._kernels.pack import padded
 from fastnorm._ops.conv_taps import (
     LINE,
     SlabLayout,
@@ -26,7 +25,7 @@ from fastnorm._ops.operand import Operand
 from fastnorm._ops.plan import Plan, finish_time, memory_cycles
 from fastnorm._ops.steps import copy, even_block, parameter, zero
 from fastnorm._simd import tile
-from fastnorm._simd.memory import scratch_bytes
+from fastnorm._simd.memory import padded, scratch_bytes
 from fastnorm._simd.tile import Block
 from fastnorm._simd.value import ceil_div
 

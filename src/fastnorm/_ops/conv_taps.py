@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm._kernels.conv.slab import Axis, Extent, Slab, Tiling
-from fastnorm._kernels.pack import padded
 from fastnorm._ops.operand import Operand
 from fastnorm._ops.steps import even_block
 from fastnorm._simd.element import Element
+from fastnorm._simd.memory import padded
 from fastnorm._simd.value import ceil_div
 
 _FARTHEST = 1 << 40  # keeps every product of an index and a stride within a word
@@ -50,8 +50,10 @@ class Taps(NamedTuple):
     def of(cls, window: Window, in_size: int, out_size: int, transposed: bool) -> "Taps":
         reaches = [place * window.dilation - window.padding for place in range(window.kernel)]
         if transposed:
-            step, phases = 1, min(window.stride, out_size)
-            taps = [Tap(reach % window.stride, -(reach // window.stride), place) for place, reach in enumerate(reaches)]
+            # A lone input has no stride to speak of: with a phase for each output, no tap meets the padding.
+            stride = window.stride if in_size > 1 else out_size
+            step, phases = 1, min(stride, out_size)
+            taps = [Tap(reach % stride, -(reach // stride), place) for place, reach in enumerate(reaches)]
         else:
             step, phases = window.stride if out_size > 1 else 1, 1
             taps = [Tap(0, reach, place) for place, reach in enumerate(reaches)]

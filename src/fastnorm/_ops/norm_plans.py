@@ -7,7 +7,6 @@ from fastnorm._kernels.norm import backward, forward
 from fastnorm._kernels.norm.backward import Backward
 from fastnorm._kernels.norm.forward import Channels, Forward
 from fastnorm._kernels.norm.statistics import Formula
-from fastnorm._kernels.pack import padded
 from fastnorm._ops.inputs import axes_of, finite
 from fastnorm._ops.lines import Layout
 from fastnorm._ops.operand import Operand, Shape
@@ -15,7 +14,7 @@ from fastnorm._ops.plan import Plan, streams
 from fastnorm._ops.steps import check_like, contiguous, gradient, parameter, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import scratch_bytes
+from fastnorm._simd.memory import padded, scratch_bytes
 from fastnorm._simd.value import ceil_div
 
 _NO_STATISTIC = Operand.null(FLOAT64)

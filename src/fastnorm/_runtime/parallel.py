@@ -40,6 +40,7 @@ _NEXT, _END = range(2)  # a thread's stretch
 _IDLE, _ASLEEP, _POSTED, _WORKING = range(4)
 
 _SPINS = 4096  # about 0.1 ms: bridges the Python between two calls, and leaves the core to other pools soon after
+_SPINS_PER_YIELD = 256  # on a busy machine, the thread that waits for this core may be our own caller
 _WAKE_CYCLES = 200_000  # waking costs the caller microseconds, so this much work goes by before it does
 
 _new_lock = c_function("PyThread_allocate_lock", 0)
@@ -86,6 +87,8 @@ def _serve(mailbox: int) -> int:
         elif spins < _SPINS:
             pause()
             spins += 1
+            if spins % _SPINS_PER_YIELD == 0:
+                _yield_core()
         elif atomic_replace(mailbox, _IDLE, _ASLEEP):
             _acquire(mail[_ALARM], 1)
             spins = 0

@@ -24,6 +24,7 @@ from fastnorm._simd.value import (
     bits_of,
     builder,
     call_llvm,
+    ceil_div,
     constant,
     minimum,
     round_up,
@@ -231,6 +232,12 @@ def advance(address: Var, element: Element, step: Int) -> Pointer:
 def keep_order() -> None:
     """No load moves across this point. LLVM would hoist those of an unrolled loop until the registers spill."""
     builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def padded(count: Int, element: Element) -> Int:
+    """An odd number of cache lines, so that rows this far apart fall in different sets."""
+    line = CACHE_LINE // element.size
+    return (ceil_div(count, line) | 1) * line
 
 
 class Scratch:

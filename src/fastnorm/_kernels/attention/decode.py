@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from fastnorm._kernels.attention.common import HIDDEN, Attention, add_seen_values, masked
 from fastnorm._kernels.lines import Row, Strip
-from fastnorm._kernels.pack import View, padded
+from fastnorm._kernels.pack import View
 from fastnorm._kernels.rows import fill
 from fastnorm._kernels.softmax import exponentiate, share
 from fastnorm._simd import tile
 from fastnorm._simd.control import loop, when
+from fastnorm._simd.dot_tile import Lines, dot_tiles
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded, spans
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.tile import Block, Left, Lines, Right, panel_width
+from fastnorm._simd.tile import Block, Left, Right, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, maximum, minimum
 
 KEYS = 128
@@ -65,7 +66,7 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
                 source, scaled = job.q.view(first_head + head).at(query).data, q.at(head * job.queries + query).data
                 for span in spans(job.depth, wide.lanes):
                     scaled[span] = source[span] * job.scale.to(wide.kind)
-        for row, span, products in tile.dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):
+        for row, span, products in dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):
             scores.at(row).data[Span(span.at, span.lanes)] = products
         for head in loop(decode.group):
             for query in loop(job.queries):

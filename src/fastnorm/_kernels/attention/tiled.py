@@ -7,14 +7,14 @@ and v where they lie, and the online softmax needs no sum or maximum across lane
 from typing import NamedTuple
 
 from fastnorm._kernels.attention.common import HIDDEN, Attention, add_seen_values, masked
-from fastnorm._kernels.pack import Panels, View, pack, padded
+from fastnorm._kernels.pack import Panels, View, pack
 from fastnorm._kernels.rows import fill
 from fastnorm._kernels.softmax import finite_peak, share
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, cases, loop, repeat_while, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Pointer, Scratch, Span, spans
+from fastnorm._simd.memory import Pointer, Scratch, Span, padded, spans
 from fastnorm._simd.shuffle import any_lane, from_lanes, iota
 from fastnorm._simd.tile import Block, Left, Right, panel_width
 from fastnorm._simd.value import (

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 from fastnorm._kernels.conv.output import Output, write_line
 from fastnorm._kernels.conv.slab import Box, Slab, Tiling, fill_slab
-from fastnorm._kernels.pack import padded
 from fastnorm._kernels.rows import Walk, fill
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, loop, when
 from fastnorm._simd.element import INDEX, Element
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded
 from fastnorm._simd.shuffle import from_lanes
 from fastnorm._simd.tile import Block, Left, Right, panel_width
 from fastnorm._simd.value import I64, Int, Value, Var, ceil_div, maximum, minimum, select, unravel

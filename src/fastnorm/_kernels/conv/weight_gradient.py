@@ -7,13 +7,13 @@ other of the two. k runs through (depth tap, large channel, width tap, height ta
 from typing import NamedTuple
 
 from fastnorm._kernels.conv.slab import Slab, Tiling, fill_slab
-from fastnorm._kernels.pack import padded
 from fastnorm._kernels.rows import fill
 from fastnorm._simd.control import loop, when
+from fastnorm._simd.dot_tile import DOT_COLUMNS, Lines, dot_tiles
 from fastnorm._simd.element import FLOAT64, INDEX, Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span
-from fastnorm._simd.tile import DOT_COLUMNS, Block, Lines, dot_tiles
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded
+from fastnorm._simd.tile import Block
 from fastnorm._simd.value import F64, Int, ceil_div, minimum, unravel
 
 

@@ -15,11 +15,10 @@ from typing import NamedTuple
 
 from fastnorm._kernels.conv.gather import Convolution, Reorder, sum_terms
 from fastnorm._kernels.conv.output import write_line
-from fastnorm._kernels.pack import padded
 from fastnorm._simd.control import blocks, loop, switch, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded
 from fastnorm._simd.shuffle import any_lane
 from fastnorm._simd.tile import Block, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, minimum, round_up, select

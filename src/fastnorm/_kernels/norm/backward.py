@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from fastnorm._kernels.lines import Band, Step, Strip
 from fastnorm._kernels.norm.statistics import Formula, Source, Standardiser, given, measure
-from fastnorm._kernels.pack import padded
 from fastnorm._kernels.rows import Rows, fill
 from fastnorm._kernels.sites import Grid, Planes, Site, Sites
 from fastnorm._simd.control import Merged, blocks, cases, first_true, loop, when
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, spans
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, padded, spans
 from fastnorm._simd.shuffle import fold
 from fastnorm._simd.value import F64, Int, Value, constant, fma, lanes_of, minimum, pairwise, select
 
