@@ -7,7 +7,9 @@ A sum that comes out infinite or NaN is tried once more on shrunken terms, since
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastnorm._kernels.lines import each
 from fastnorm._kernels.rows import Rows, Walk, fill, pieces
+from fastnorm._kernels.sites import Grid, Sites
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import cases, loop, repeat_while, when
 from fastnorm._simd.element import FLOAT64
@@ -15,6 +17,7 @@ from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
 from fastnorm._simd.shuffle import any_lane, fold, widened
 from fastnorm._simd.value import (
     F64,
+    I64,
     Float,
     Int,
     Value,
@@ -96,6 +99,28 @@ def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
             out[0] = total / divisor
 
 
+class ShortSum(NamedTuple):
+    grid: Grid
+    x: Rows
+    divisor: Float
+    out: Data
+
+
+def sum_short_rows(job: ShortSum, start: Int, stop: Int, scratch: Scratch) -> None:
+    """One result for each row. A unit is a band of them."""
+    for site in Sites(job.grid, [job.x], scratch)(start, stop):
+        (x,) = filter(None, site.inputs)
+
+        def result(shrink: float) -> Value:
+            (total,) = site.line.sums(1, each(lambda place, sums: [sums[0] + x.read(place) * shrink]))
+            return total / (job.divisor * shrink)
+
+        results = Var(result(1.0))
+        with when(any_lane(~is_finite(results)), likely=False):
+            results.set(select(is_finite(results), results, result(_SHRINK)))
+        site.statistics(job.out)[site.line.statistic] = results
+
+
 def _add_rows(
     x: Rows, first: Int, end: Int, column: Int, count: Int, sums: Pointer, buffer: Pointer, shrink: float
 ) -> None:
@@ -122,11 +147,11 @@ def sum_down(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
         extent = chunk * job.chunk, minimum((chunk + 1) * job.chunk, job.rows), column, count
         _add_rows(x, *extent, sums, buffer, 1.0)
         whole = Span(0, lanes_of(F64))
-        overflowed = Var(False)
+        witness = Var(constant(0, I64, whole.lanes))  # x - x is 0 unless x is not finite
         for at in loop(0, count, whole.lanes):
-            overflowed.set(overflowed | any_lane(~is_finite(sums[whole.moved(at)])))
-            sums[whole.moved(at)] *= job.scale
-        with when(overflowed, likely=False):
+            scaled = sums[whole.moved(at)] = sums[whole.moved(at)] * job.scale
+            witness.set(witness | (scaled - scaled).view(I64))
+        with when(any_lane(witness != 0), likely=False):
             _add_rows(x, *extent, retried, buffer, _SHRINK)
             for at in loop(0, count, whole.lanes):
                 total = sums[whole.moved(at)]
@@ -151,8 +176,10 @@ def sum_down(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
 def _store(out: Pointer, step: Int, sums: Pointer, count: Int, divisor: Float) -> None:
     for contiguous in cases(step == 1):
         if contiguous:
-            for span in spans(count, out.element.lanes):
-                out[span] = sums[Span(span.at, span.lanes)] / divisor
+            for divides in cases(divisor != 1):
+                for span in spans(count, out.element.lanes):
+                    total = sums[Span(span.at, span.lanes)]
+                    out[span] = total / divisor if divides else total
         else:
             for index in loop(count):
                 out[index * step] = sums[index] / divisor

@@ -11,6 +11,7 @@ from fastnorm._ops.operand import Operand
 from fastnorm._ops.operation import operation
 from fastnorm._ops.plan import Plan
 from fastnorm._ops.steps import check_like, map_elements
+from fastnorm._runtime import target
 
 _CYCLES = 1.5  # for each element
 
@@ -20,6 +21,7 @@ def _plan_softmax(plan: Plan, x: Operand, out: Operand | None = None, *, axis: A
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
         source, dense = layout.input(x), layout.output(y, x)
+        layout.prefetched_bytes = target.L2_BYTES  # the exponential leaves time to read from that cache
         job = kernels.Softmax(layout.grid, source, dense)
         plan.run(kernels.softmax, job, layout.units, layout.cycles(_CYCLES), layout.scratch)
     return y

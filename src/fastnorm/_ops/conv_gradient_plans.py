@@ -12,11 +12,12 @@ from fastnorm._ops.conv_taps import (
     Tap,
     Taps,
     Window,
+    for_each_k,
     line_block,
     long_axes_last,
     reordered,
     tap_count,
-    weight_offsets,
+    tap_places,
 )
 from fastnorm._ops.operand import Operand
 from fastnorm._ops.plan import Plan, memory_cycles
@@ -96,7 +97,7 @@ def correlate(
         tap_count(axes[1:]),
         [tap.shift for tap in axes[0].taps],
         layout.offsets(chunks[1]),
-        weight_offsets(axes, kernel.strides[2:], chunks[1], volume),
+        for_each_k(tap_places(axes, kernel.strides[2:], chunks[1]), chunks[1], volume),
         volume,
         shares,
     )

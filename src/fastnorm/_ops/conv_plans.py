@@ -19,7 +19,7 @@ from fastnorm._ops.conv_taps import (
     long_axes_last,
     reordered,
     tap_count,
-    weight_offsets,
+    tap_places,
 )
 from fastnorm._ops.operand import Operand
 from fastnorm._ops.plan import Plan, finish_time, memory_cycles
@@ -114,11 +114,15 @@ def _units(problem: _Problem, products: int, transforms: int, team: int) -> tupl
     return min(itertools.product(layouts, dict.fromkeys([out_channels, *parts])), key=cost)
 
 
-def _reorder(plan: Plan, problem: _Problem, places: list[int], copies: int = 1) -> Reorder:
-    wide, channels = problem.out.element.wide, problem.out.shape[1]
-    ordered = plan.temporary((copies * channels, padded(len(places) + 1, wide)), wide)
-    offsets = places + [0] * wide.lanes
-    return Reorder(problem.weight, problem.weight.walk(0, 2), offsets, len(places), Block(ordered, ordered.shape[1]))
+def _ordered_weight(plan: Plan, problem: _Problem, terms: int, copies: int = 1) -> Block:
+    wide = problem.out.element.wide
+    ordered = plan.temporary((copies * problem.out.shape[1], padded(terms, wide)), wide)
+    return Block(ordered, ordered.shape[1])
+
+
+def _reorder(problem: _Problem, taps: list[tuple[int, int, int]], ordered: Block) -> Reorder:
+    weight, table = problem.weight, [number for tap in sorted(taps) for number in tap]
+    return Reorder(weight, weight.walk(0, 2), weight.shape[2], weight.strides[2], len(taps), table, ordered)
 
 
 def _convolution(
@@ -134,7 +138,8 @@ def _convolution(
 
 def _by_gathering(plan: Plan, problem: _Problem) -> None:
     weight, axes, in_channels = problem.weight, problem.axes, problem.channels[2]
-    reorder = _reorder(plan, problem, weight_offsets(axes, weight.strides[3:], in_channels, weight.strides[2]))
+    ordered = _ordered_weight(plan, problem, in_channels * tap_count(axes))
+    reorder = _reorder(problem, tap_places(axes, weight.strides[3:], in_channels), ordered)
     plan.run(gather.reorder_weight, reorder, problem.out.shape[1], 2 * reorder.out.data.size)
     cycles = problem.cycles(tap_count(axes))
     layout, part = _units(problem, tap_count(axes), 0, plan.team(cycles))
@@ -164,10 +169,15 @@ def _suits_winograd(problem: _Problem) -> bool:
 
 def _by_winograd(plan: Plan, problem: _Problem) -> None:
     weight, (depth, height, width), in_channels = problem.weight, problem.axes, problem.channels[2]
-    places = [c * weight.strides[2] + tap.place * weight.strides[5] for c in range(in_channels) for tap in width.taps]
-    reorder, channels = _reorder(plan, problem, places, winograd.COPIES), problem.out.shape[1]
-    taps = [d.place * weight.strides[3] + h.place * weight.strides[4] for d in depth.taps for h in height.taps]
-    plan.run(winograd.transform_weight, winograd.Transform(reorder, channels, taps), channels, reorder.out.data.size)
+    channels, count = problem.out.shape[1], len(width.taps)
+    ordered = _ordered_weight(plan, problem, in_channels * count, winograd.COPIES)
+    taps = []
+    for index, tap in enumerate(itertools.product(depth.taps, height.taps, width.taps)):
+        offset = sum(part.place * stride for part, stride in zip(tap, weight.strides[3:], strict=True))
+        taps.append((offset, (16 + index // count) * channels * ordered.row_stride + index % count, count))
+    reorder = _reorder(problem, taps, ordered)
+    transform = winograd.Transform(reorder, channels, in_channels * count)
+    plan.run(winograd.transform_weight, transform, channels, ordered.data.size)
 
     # A square of 2 x 2 outputs reads 4 x 4 inputs, as a kernel of 4 with a stride of 2 would.
     squares = [

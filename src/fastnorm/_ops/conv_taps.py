@@ -5,7 +5,7 @@ Arrays are (N, C, D, H, W), and a weight is (channels of the small side, those o
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -130,30 +130,37 @@ class SlabLayout:
 
     def offsets(self, channels: int) -> list[int]:
         """Where each k starts."""
-        return _for_each_k(self._axes, self.tap_offsets, channels, self.slab.pitch)
+        return for_each_k(_taps_in_order(self._axes, self.tap_offsets, channels), channels, self.slab.pitch)
 
 
-def weight_offsets(axes: Sequence[Taps], strides: Sequence[int], channels: int, channel_stride: int) -> list[int]:
-    """Where each k lies in a weight whose kernel axes have these strides."""
+def tap_places(axes: Sequence[Taps], strides: Sequence[int], channels: int) -> list[tuple[int, int, int]]:
+    """For each tap: its offset in a kernel of these strides, its k for the first channel, and its step in k."""
     offsets = [[tap.place * stride for tap in taps.taps] for taps, stride in zip(axes, strides, strict=True)]
-    return _for_each_k(axes, offsets, channels, channel_stride)
+    return list(_taps_in_order(axes, offsets, channels))
+
+
+def for_each_k(places: Iterable[tuple[int, int, int]], channels: int, channel_stride: int) -> list[int]:
+    """The offset of each k, from those of the taps."""
+    taps, channel = np.array(list(places), np.int64).reshape(-1, 3, 1), np.arange(channels)
+    table = np.empty(len(taps) * channels, np.int64)
+    table[taps[:, 1] + channel * taps[:, 2]] = taps[:, 0] + channel * channel_stride
+    return list(table.tolist())
 
 
 def tap_count(axes: Sequence[Taps]) -> int:
     return math.prod(len(taps.taps) for taps in axes)
 
 
-def _for_each_k(axes: Sequence[Taps], offsets: Sequence[list[int]], channels: int, channel_stride: int) -> list[int]:
-    by_phase = [
-        [
-            [offset for _, offset in group]
-            for _, group in itertools.groupby(zip(taps.taps, values, strict=True), lambda pair: pair[0].phase)
-        ]
-        for taps, values in zip(axes, offsets, strict=True)
-    ]
-    starts = [channel * channel_stride for channel in range(channels)]
-    table: list[int] = []
-    for depths, *plane_taps in itertools.product(*by_phase):
-        plane = [sum(offsets) for offsets in itertools.product(*reversed(plane_taps))]
-        table += [depth + start + offset for depth in depths for start in starts for offset in plane]
-    return table
+def _taps_in_order(axes: Sequence[Taps], offsets: Sequence[list[int]], channels: int) -> Iterator[tuple[int, int, int]]:
+    """k runs through the phases, and within each through (depth tap, channel, width tap, height tap)."""
+
+    def by_phase(taps: Taps, values: list[int]) -> list[list[int]]:
+        groups = itertools.groupby(zip(taps.taps, values, strict=True), lambda pair: pair[0].phase)
+        return [[value for _, value in group] for _, group in groups]
+
+    k = 0
+    for depths, heights, widths in itertools.product(*map(by_phase, axes, offsets)):
+        plane = [width + height for width in widths for height in heights]
+        for depth in depths:
+            yield from ((depth + offset, k + index, len(plane)) for index, offset in enumerate(plane))
+            k += channels * len(plane)

@@ -20,7 +20,7 @@ _CYCLES_PER_UNIT = 60
 class Layout:
     """Trailing axes make rows, and other adjacent axes columns. Scattered axes are moved to the end."""
 
-    def __init__(self, plan: Plan, x: Operand, axes: Shape, may_band: bool = True) -> None:
+    def __init__(self, plan: Plan, x: Operand, axes: Shape, longest_in_band: int = _LONGEST_IN_BAND) -> None:
         self._plan = plan
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         self.sizes = tuple(x.shape[axis] for axis in axes)
@@ -33,12 +33,13 @@ class Layout:
             self._order, self._first, self._end = [*kept, *axes], len(kept), x.ndim
         inner = math.prod(x.shape[self._end :])
         self._width = None if inner == 1 else inner
-        self._height = BAND if may_band and inner == 1 and self.count <= _LONGEST_IN_BAND else 1
+        self._height = BAND if inner == 1 and self.count <= longest_in_band else 1
         self._lanes = column_lanes(x.element.kind)
         planes = math.prod(x.shape[: self._first])
         self.units = planes * ceil_div(inner, self._lanes) if self._width else ceil_div(self.lines, self._height)
         self._inputs: list[Rows | Planes] = []
         self._bytes = 0
+        self.prefetched_bytes = _PREFETCHED_BYTES
 
     def input(self, x: Operand) -> Rows | Planes:
         x = x.transpose(self._order) if self._order else x
@@ -67,7 +68,7 @@ class Layout:
     def grid(self) -> Grid:
         walk = self._inputs[0].walk
         ahead = self._lanes if self._width else self._height * (self.count if walk.inner_axes else walk.stride)
-        if not self._width and self._bytes // self.lines > _PREFETCHED_BYTES and not streams(self._bytes):
+        if not self._width and self._bytes // self.lines > self.prefetched_bytes and not streams(self._bytes):
             ahead = 0
         return Grid(self.count, self._width, self.lines if self._height > 1 else None, ahead)
 

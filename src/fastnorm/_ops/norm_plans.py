@@ -19,6 +19,7 @@ from fastnorm._simd.value import ceil_div
 
 _NO_STATISTIC = Operand.null(FLOAT64)
 _FORWARD_CYCLES, _BACKWARD_CYCLES = 0.4, 0.8  # for each element
+_LONGEST_IN_BACKWARD_BAND = 80  # its three sums for each row crowd the registers
 _MOST_CHUNKS = 64
 
 
@@ -123,7 +124,7 @@ def plan_group_norm(
     if x.size:
         channels = Channels(groups, x.shape[1] // groups, math.prod(x.shape[2:]))
         grouped = x.split_axis(1, groups, channels.each)
-        layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)), may_band=False)
+        layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)), longest_in_band=0)
         sources = layout.input(grouped), None
         _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x), channels=channels)
     return y
@@ -156,8 +157,7 @@ def plan_norm_backward(
     needs: tuple[bool, ...],
 ) -> tuple[Operand | None, ...]:
     formula = _formula(centred, alpha, eps)
-    axes = axes_of(axis, x.ndim)
-    layout = Layout(plan, x, axes)
+    layout = Layout(plan, x, axes_of(axis, x.ndim), _LONGEST_IN_BACKWARD_BAND)
     check_like(x, dy=dy, gx=gx)
     _check_sizes(layout.sizes, weight=weight)
     _check_sizes(layout.statistics_shape, mean=mean, rstd=rstd)

@@ -30,7 +30,6 @@ _SMALL_BYTES = 16 << 10  # half of a first-level cache
 _READ_COST, _PACK_COST, _UNIT_COST = 1, 6, 64  # for each k, in multiply-adds: of an element, and of a unit
 _WIDEN_ONCE_ROWS = 96  # fewer rows widen a packed 16-bit weight in registers, each tile anew
 _LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
-X = 8
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
 _PART_DEPTH, _PART_PRODUCTS = 2048, 1 << 17  # the least of a part of the depth
 _MOST_PARTS, _PARTED_OUTPUT = 64, 1 << 14
@@ -191,7 +190,7 @@ def _route(factors: Factors, wide: Element) -> _Route:
     if is_large and columns > 4 * width:
         together = _ALIASED_DEPTH if aliases else _STREAMED_DEPTH
         return _Route(together, 2 * _SMALL_BYTES // (rows * wide.size), ahead=8 * width, part_depth=DEPTH // 2)
-    return _Route(block_depth, most_columns, ahead=X * b.strides[-2])
+    return _Route(block_depth, most_columns)
 
 
 def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:

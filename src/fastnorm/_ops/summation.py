@@ -4,9 +4,11 @@ import math
 from collections.abc import Collection
 
 from fastnorm._kernels import reduce
-from fastnorm._kernels.reduce import PIECE, SLACK, TREE, Sum
+from fastnorm._kernels.lines import BAND
+from fastnorm._kernels.reduce import PIECE, SLACK, TREE, ShortSum, Sum
 from fastnorm._kernels.rows import Rows
-from fastnorm._ops.operand import Operand, Shape, merge_axes, walk
+from fastnorm._kernels.sites import Grid, spare_size
+from fastnorm._ops.operand import Operand, Shape, contiguous_strides, merge_axes, walk
 from fastnorm._ops.plan import Plan, memory_cycles
 from fastnorm._ops.steps import copy, gather_bytes, zero
 from fastnorm._simd.element import FLOAT64
@@ -18,6 +20,7 @@ _CHUNK_ELEMENTS = 1 << 15
 _CHUNK_ROWS = 256
 _MOST_CHUNKS = 64
 _SHORT = 32  # an innermost axis under this length does not fill vectors on its own
+_BANDED = range(5, 513)  # the lengths of rows that are best summed a few side by side
 _FOLDED = 256  # the width to which short rows are joined
 _BLOCK = 1024  # float64 sums that stay in the first-level cache
 
@@ -35,7 +38,10 @@ def sum_into(plan: Plan, x: Operand, axes: Collection[int], out: Operand, diviso
             out = out.expand(axis)
         x, layout = _in_memory_order(x, out)
         width, _, out_step = layout[-1]
-        planner = _sum_along if out_step == 0 and width >= _SHORT else _sum_down
+        if _has_short_rows(layout):
+            planner = _sum_short_rows
+        else:
+            planner = _sum_along if out_step == 0 and width >= _SHORT else _sum_down
         planner(plan, x, layout, out, divisor)
 
 
@@ -66,6 +72,21 @@ def _chunk(length: int, least: int, multiple: int) -> int:
 def _cycles(job: Sum, units: int) -> int:
     elements = job.outers * job.rows * job.width
     return memory_cycles(elements * job.x.data.element.size) + elements * (job.x.step != 1) + 50 * units
+
+
+def _has_short_rows(layout: list[Shape]) -> bool:
+    """Whether only the innermost axis is summed, and the others are in the order of the result."""
+    *kept, (width, _, out_step) = layout
+    is_in_order = tuple(axis[2] for axis in kept) == contiguous_strides([axis[0] for axis in kept])
+    return out_step == 0 and width in _BANDED and is_in_order
+
+
+def _sum_short_rows(plan: Plan, x: Operand, layout: list[Shape], out: Operand, divisor: float) -> None:
+    sizes, strides, _ = zip(*layout, strict=True)
+    x, width, units = x.view(sizes, strides), sizes[-1], ceil_div(out.size, BAND)
+    job = ShortSum(Grid(width, rows=out.size), x.rows(-1), divisor, out)
+    scratch = gather_bytes([job.x], BAND * width) + scratch_bytes((FLOAT64, spare_size(width)))
+    plan.run(reduce.sum_short_rows, job, units, memory_cycles(x.nbytes) + 40 * units, scratch)
 
 
 def _sum_along(plan: Plan, x: Operand, layout: list[Shape], out: Operand, divisor: float) -> None:

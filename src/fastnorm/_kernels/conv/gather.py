@@ -16,11 +16,11 @@ from fastnorm._kernels.rows import Walk, fill
 from fastnorm._simd import tile
 from fastnorm._simd.control import blocks, loop, when
 from fastnorm._simd.element import INDEX, Element
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded
-from fastnorm._simd.shuffle import from_lanes
+from fastnorm._simd.memory import Data, Pointer, Scratch, padded
 from fastnorm._simd.tile import Block, Left, Right, panel_width
 from fastnorm._simd.value import I64, Int, Value, Var, ceil_div, maximum, minimum, select, unravel
 
+_TOGETHER = 4  # input channels that share the reading of a tap's entry
 _DEPTH = 192  # terms of one tile's sum: its weights and its patches then share the first-level cache
 
 
@@ -28,23 +28,29 @@ class Reorder(NamedTuple):
     """The weight, and where its copy goes: a row for each output channel, in the order of k and the working type."""
 
     weight: Data
-    channels: Walk
-    offsets: Data  # of each k, for whole vectors
-    count: Int
+    out_channels: Walk
+    in_channels: Int
+    in_stride: Int
+    taps: Int
+    table: Data  # for each tap: its offset in the weight, its k for the first input channel, and its step in k
     out: Block
 
-    def read(self, channel: Int, k: Int, shift: Int = 0) -> Value:
-        weights = self.weight + (self.channels.offset(channel) + shift)
-        stored = [weights.stored(self.offsets[k + lane]) for lane in range(self.out.data.element.lanes)]
-        return weights.element.decode(from_lanes(stored)).to(self.out.data.element.kind)
+    def copy_row(self, channel: Int) -> None:
+        """In the weight's own order, since a transposed one has few elements of a row in each cache line."""
+        weights, row = self.weight + self.out_channels.offset(channel), self.out.at(channel).data
+        for first in loop(0, self.in_channels, _TOGETHER):
+            channels = [minimum(first + step, self.in_channels - 1) for step in range(_TOGETHER)]
+            for tap in loop(self.taps):
+                offset, k, k_step = (self.table[3 * tap + field] for field in range(3))
+                weights.prefetch((first + 2 * _TOGETHER + tap % _TOGETHER) * self.in_stride + offset)
+                for c in channels:
+                    row[k + c * k_step] = weights[c * self.in_stride + offset]
 
 
 def reorder_weight(job: Reorder, start: Int, stop: Int, scratch: Scratch) -> None:
     """A unit is an output channel."""
-    lanes = job.out.data.element.lanes
     for channel in loop(start, stop):
-        for k in loop(0, job.count, lanes):
-            job.out.at(channel).data[Span(k, lanes)] = job.read(channel, k)
+        job.copy_row(channel)
 
 
 class Convolution(NamedTuple):

@@ -18,7 +18,7 @@ from fastnorm._kernels.conv.output import write_line
 from fastnorm._simd.control import blocks, loop, switch, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded, spans
 from fastnorm._simd.shuffle import any_lane
 from fastnorm._simd.tile import Block, panel_width
 from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, minimum, round_up, select
@@ -40,20 +40,18 @@ def _transform_taps(g: Sequence[Value]) -> list[Value]:
 
 
 class Transform(NamedTuple):
-    reorder: Reorder
+    reorder: Reorder  # which places the plain taps
     channels: Int
-    taps: Data  # where in the weight each of the 3 x 3 lies
+    terms: Int
 
 
 def transform_weight(job: Transform, start: Int, stop: Int, scratch: Scratch) -> None:
     """A unit is an output channel."""
     out = job.reorder.out
-    lanes = out.data.element.lanes
     for channel in loop(start, stop):
-        for k in loop(0, job.reorder.count, lanes):
-            copies, span = Block(out.at(channel).data, job.channels * out.row_stride), Span(k, lanes)
-            for tap in loop(9):
-                copies.at(16 + tap).data[span] = job.reorder.read(channel, k, job.taps[tap])
+        job.reorder.copy_row(channel)
+        copies = Block(out.at(channel).data, job.channels * out.row_stride)
+        for span in spans(job.terms, out.data.element.lanes):
             rows = [_transform_taps([copies.at(16 + 3 * d + h).data[span] for h in range(3)]) for d in range(3)]
             for j, column in enumerate(zip(*rows, strict=True)):
                 for i, value in enumerate(_transform_taps(column)):
