@@ -97,6 +97,7 @@ class Row(NamedTuple):
 
     length: Int
     kind: Kind
+    registers: int = 1  # of one place, in `sums`
 
     @property
     def statistic(self) -> Span | int:
@@ -111,7 +112,7 @@ class Row(NamedTuple):
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
         """Float64 sums, in an order that depends on the length alone."""
-        lanes, unroll = lanes_of(self.kind), _UNROLL if many < 3 else _UNROLL // 2
+        lanes, unroll = self.registers * lanes_of(self.kind), (_UNROLL if many < 3 else _UNROLL // 2) // self.registers
         totals = _zeros(many, F64, lanes_of(F64))
         for first, count in blocks(0, self.length, _CHAIN * unroll * lanes):
             chains = [_zeros(many, self.kind, lanes) for _ in range(unroll)]

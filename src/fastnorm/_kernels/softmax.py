@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._kernels.lines import Line, Place, Strip, each
+from fastnorm._kernels.lines import Line, Row, Step, Strip
 from fastnorm._kernels.rows import Rows
 from fastnorm._kernels.sites import Grid, Planes, Sites
 from fastnorm._simd.element import LARGEST
 from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Data, Scratch
+from fastnorm._simd.shuffle import join, split
 from fastnorm._simd.value import Int, Value, maximum, select
 
 
@@ -32,15 +33,18 @@ def exponentiate(line: Line, x: Strip, out: Strip | None, ahead: Int = None) -> 
     """The peak, and the float64 sum of exp(x - peak), whose terms go to `out`."""
     peak = finite_peak(line.largest(x))
 
-    def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
-        if ahead is not None:
-            x.prefetch(place, ahead)
-        term = exp_nonpositive(x.read(place) - place.pick(peak))
-        if out:
-            out.write(place, term)
-        return [sums[0] + term]
+    def terms(step: Step, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        # As one wide vector, whose registers take turns at each operation: the exponential is one long chain.
+        differences = [x.read(place) - place.pick(peak) for place in step]
+        powers = split(exp_nonpositive(join(differences)), differences[0].lanes)
+        for place, power in zip(step, powers, strict=True):
+            for strip in filter(None, (x, out)) if ahead is not None else ():
+                strip.prefetch(place, ahead)
+            if out:
+                out.write(place, power)
+        return [[total + power] for (total,), power in zip(sums, powers, strict=True)]
 
-    return peak, line.sums(1, each(terms))[0]
+    return peak, (line._replace(registers=4) if isinstance(line, Row) else line).sums(1, terms)[0]
 
 
 def softmax(job: Softmax, start: Int, stop: Int, scratch: Scratch) -> None:

@@ -22,7 +22,7 @@ from fastnorm._simd.value import ceil_div, round_up
 
 _DOT_DEPTH = 2048  # the lanes split it further
 # A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
-_STREAMED_DEPTH, _ALIASED_DEPTH, _ALIASED_ROWS = 32, 8, 8
+_STREAMED_DEPTH, _ALIASED_DEPTH, _ALIASED_ROWS = 32, 8, tile.ROWS
 _FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
 _DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies
 _BLOCK_BYTES = max(target.L2_BYTES // 2, 512 << 10)  # of packed b; CPUs with a small L2 have a fast L3

@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 15
 _CHUNK_ROWS = 256
 _MOST_CHUNKS = 64
 _SHORT = 32  # an innermost axis under this length does not fill vectors on its own
-_BANDED = range(5, 513)  # the lengths of rows that are best summed a few side by side
+_BANDED = range(5, 4097)  # the lengths of rows that are best summed a few side by side
 _FOLDED = 256  # the width to which short rows are joined
 _BLOCK = 1024  # float64 sums that stay in the first-level cache
 
