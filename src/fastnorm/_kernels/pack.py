@@ -71,13 +71,13 @@ def _copy_columns(rows: Int, columns: Int, source: View, out: Panels) -> None:
         starts = [source.at(0, minimum(j + lane, columns - 1)).data for lane in range(lanes)]
         target = out.column(j)
         for first, count in blocks(0, whole, line):
-            for start in starts:
-                start.prefetch(first + ahead)
             for i in loop(first, first + count, quad):
                 stored = [join([start.stored(Span(i, quad)) for start in starts[lane::quad]]) for lane in range(quad)]
                 squares = [source.data.element.decode(vector).to(out.data.element.kind) for vector in stored]
                 for step, vector in enumerate(transpose_quads(squares)):
                     target[Span((i + step) * out.row_stride, lanes)] = vector
+            for start in starts:  # afterwards, or with a power-of-two step these lines would evict those above
+                start.prefetch(first + ahead)
         with when(whole < rows):
             for i in loop(whole, rows):
                 stored_row = from_lanes([start.stored(i * source.row_stride) for start in starts])
