@@ -66,10 +66,10 @@ def copy(job: Copy, start: Int, stop: Int, scratch: Scratch) -> None:
         source = job.source.row(row, count, buffer, first)
         out = job.out + (job.out_walk.offset(row) + first * job.out_step)
         dense = out.where(job.out_step == 1, staging)
-        for span in output_spans(dense, count, element.lanes, job.streaming):
-            value = source[span]
-            for divides in cases(source.element.size > element.size or job.divisor != 1):
-                dense[span] = (value.to(job.divisor.kind) / job.divisor) if divides else value
+        # Narrowing always divides, which also makes a signalling NaN safe to round.
+        for divides in cases(source.element.size > element.size or job.divisor != 1):
+            for span in output_spans(dense, count, element.lanes, job.streaming, unroll=1 if divides else 4):
+                dense[span] = source[span].to(job.divisor.kind) / job.divisor if divides else source[span]
         with when(job.out_step != 1):
             for index in loop(count):
                 out.store(index * job.out_step, staging.stored(index))

@@ -66,8 +66,9 @@ def gather(buffer: Pointer, start: Pointer, step: Int, count: Int) -> None:
     lanes = start.element.wide.lanes
     for repeated in cases(step == 0):
         if repeated:
-            for span in spans(count, lanes):
-                buffer.store(span, start.stored(0))
+            value = start.stored(0)
+            for span in spans(count, lanes, unroll=4):
+                buffer.store(span, value)
         else:
             for index in loop(count):
                 buffer.store(index, start.stored(index * step))

@@ -12,6 +12,8 @@ from fastnorm._ops.plan import Plan
 from fastnorm._ops.steps import copy
 from fastnorm._ops.summation import sum_into
 
+_DIVIDE_FIRST = 8  # from this many copies of each element, a divided dy is small beside the result
+
 
 def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
@@ -46,7 +48,11 @@ def _plan_spread(
     for missing in axes if dy.shape != kept else ():
         dy = dy.expand(missing)
     result = plan.result("out", out, shape, dy.element)
-    copy(plan, dy, result, _divisor(shape, axes, average))
+    divisor = _divisor(shape, axes, average)
+    if divisor >= _DIVIDE_FIRST:
+        dy, undivided = plan.temporary(dy.shape, dy.element), dy
+        copy(plan, undivided, dy, divisor)
+    copy(plan, dy, result, 1.0 if divisor >= _DIVIDE_FIRST else divisor)
     return result
 
 
