@@ -63,13 +63,16 @@ def copy(job: Copy, start: Int, stop: Int, scratch: Scratch) -> None:
     element = job.out.element
     buffer, staging = job.source.buffer(scratch, PIECE), scratch.take(element, PIECE)
     for row, first, count in pieces(start, stop, job.width, PIECE):
-        source = job.source.row(row, count, buffer, first)
         out = job.out + (job.out_walk.offset(row) + first * job.out_step)
         dense = out.where(job.out_step == 1, staging)
         # Narrowing always divides, which also makes a signalling NaN safe to round.
-        for divides in cases(source.element.size > element.size or job.divisor != 1):
-            for span in output_spans(dense, count, element.lanes, job.streaming, unroll=1 if divides else 4):
-                dense[span] = source[span].to(job.divisor.kind) / job.divisor if divides else source[span]
+        for divides in cases(job.source.data.element.size > element.size or job.divisor != 1):
+            for repeats in cases(not divides and job.source.step == 0):
+                source = job.source.row(row, 1 if repeats else count, buffer, first)
+                head = source[0]
+                for span in output_spans(dense, count, element.lanes, job.streaming, unroll=1 if divides else 4):
+                    value = head if repeats else source[span]
+                    dense[span] = value.to(job.divisor.kind) / job.divisor if divides else value
         with when(job.out_step != 1):
             for index in loop(count):
                 out.store(index * job.out_step, staging.stored(index))

@@ -18,7 +18,8 @@ from fastnorm._simd.element import FLOAT64, FLOATS
 Ones = Callable[..., np.ndarray]  # makes an array of one type from its sizes
 Calls = Callable[[Ones, Ones], Any]  # given the data's type and the weights'
 
-_LONG = 300
+_LONG = 300  # of a row that is too long for a band
+_STEPS_SHAPE = 512, 32  # whose columns, rows and whole each take another kernel to sum
 # Rows, depth and columns for the small, the blocked and the dot-product path.
 _PRODUCTS = (4, 4, 4), (16, _LONG, 20), (2, _LONG, 20)
 
@@ -157,4 +158,4 @@ def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -
     with_sums = any(name in ("sum", "mean", "matmul") or name.endswith("_backward") for name in names)
     passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if names and types else ()
     for source, out in itertools.product(passing, repeat=2):
-        _shared_steps((with_sums,), np.ones((32, 32), source), np.empty((32, 32), out))
+        _shared_steps((with_sums,), np.ones(_STEPS_SHAPE, source), np.empty(_STEPS_SHAPE, out))
