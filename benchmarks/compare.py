@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
     def cells(self) -> list[str]:
         """Format the row."""
-        return [self.name, *report.time_cells(self.times, report.LIBRARIES), f"{self.least / self.times[OURS]:.0%}"]
+        return [self.name, *report.duration_cells(self.times, report.LIBRARIES), f"{self.least / self.times[OURS]:.0%}"]
 
 
 def measure(workload: Workload, rounds: int) -> Row:

@@ -125,7 +125,9 @@ def main() -> None:
             report.progress(f"skipped {model.title}: {reason}")
             continue
         report.progress(f"{contest.lead(times):6.2f}x  {model.title}")
-        rows.append([model.title, *report.time_cells(times, LIBRARIES), f"{difference:.1e}" if difference else "none"])
+        rows.append(
+            [model.title, *report.duration_cells(times, LIBRARIES), f"{difference:.1e}" if difference else "none"]
+        )
     header = ["Model", *(report.LIBRARIES[library] for library in LIBRARIES), "Lead", "Largest difference"]
     text = f"{report.provenance('benchmarks.models')}\n\n{report.table(header, rows)}"
     print(text)

@@ -59,7 +59,7 @@ def duration(seconds: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
-def time_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
+def duration_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
     """Return each library's time, and then our lead, in bold if it is a loss."""
     ratio = lead(times)
     cells = [duration(times[library]) if library in times else ABSENT for library in libraries]

@@ -65,7 +65,7 @@ def main() -> None:
         found = [", ".join(dips(series, times, i)) for i in range(len(series))]
         print(f"\n{name}: dips at {sum(map(bool, found))} of {len(series)} sizes", flush=True)
         rows = [
-            [workload.size, *report.time_cells(row, LIBRARIES), f"{workload.flops / row[OURS] / 1e9:.1f}", dip]
+            [workload.size, *report.duration_cells(row, LIBRARIES), f"{workload.flops / row[OURS] / 1e9:.1f}", dip]
             for workload, row, dip in zip(series, times, found, strict=True)
             if dip or args.all
         ]
