@@ -22,7 +22,7 @@ from fastnorm._ops.conv_taps import (
     tap_places,
 )
 from fastnorm._ops.operand import Operand
-from fastnorm._ops.plan import Plan, finish_time, memory_cycles
+from fastnorm._ops.plan import Plan, memory_cycles
 from fastnorm._ops.steps import copy, even_block, parameter, zero
 from fastnorm._simd import tile
 from fastnorm._simd.memory import padded, scratch_bytes
@@ -34,6 +34,7 @@ _CHUNK = 72  # output channels whose sums stay in the second-level cache
 # Estimates in cycles: for a vector copied into a slab, written out or transformed; and for starting on a line.
 _COPY, _WRITE, _TRANSFORM, _START = 4, 2, 4, 200
 _WEIGHTS, _LOW_TILE = 1, 0.5  # in vectors of a line: fetching its weights, and ending on a tile of one vector
+_STRAGGLE = 0.4  # cores differ in speed, so a team also waits for this share of somebody's last unit
 _WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
 
 
@@ -100,7 +101,8 @@ def _units(problem: _Problem, products: int, transforms: int, team: int) -> tupl
         plane += transforms * _TRANSFORM * vectors * in_channels * slab.width.runs
         unit = tiling.block.depth * plane + _COPY * in_channels * slab.pitch / wide.lanes
         excess = max(1, in_channels * slab.pitch * wide.size / _SLAB_BYTES) ** 0.25
-        return float(finish_time(groups * tiling.boxes * ceil_div(out_channels, part), team) * unit * excess)
+        turns = ceil_div(groups * tiling.boxes * ceil_div(out_channels, part), team) + _STRAGGLE * (team > 1)
+        return float(turns * unit * excess)
 
     whole = Extent(x.shape[0], *(axis.positions for axis in axes))
     planes = dict.fromkeys(line_block(whole, LINE * share // 12, wide.lanes) for share in (12, 9, 6, 4, 2))

@@ -20,18 +20,12 @@ from fastnorm._simd.value import ceil_div, round_up
 _CYCLES_PER_THREAD = 5000  # below this, a thread costs more to tell than it saves
 _CYCLES_PER_GRAIN = 25_000  # of work that a thread claims at once
 _MOST_GRAINS = 16  # for each thread
-_STRAGGLE = 0.4
 _BYTES_PER_CYCLE = 20  # from the shared cache
 _PAGE = 4096
 
 
 def memory_cycles(nbytes: int) -> int:
     return nbytes // _BYTES_PER_CYCLE
-
-
-def finish_time(units: int, team: int) -> float:
-    """In units. Cores differ in speed, so a team also waits for a share of somebody's last one."""
-    return float(ceil_div(units, team) + _STRAGGLE * (team > 1))
 
 
 def streams(nbytes: int) -> int:

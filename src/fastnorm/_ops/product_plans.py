@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastnorm._kernels import product
 from fastnorm._kernels.product import DEPTH, STRIP, Epilogue, Matrices, Product, SmallProducts
 from fastnorm._ops.operand import Operand, merge_axes
-from fastnorm._ops.plan import Plan, finish_time, memory_cycles
+from fastnorm._ops.plan import Plan, memory_cycles
 from fastnorm._ops.steps import contiguous, even_block, zero
 from fastnorm._ops.summation import sum_into
 from fastnorm._runtime import target
@@ -25,10 +25,13 @@ _DOT_DEPTH = 2048  # the lanes split it further
 _STREAMED_DEPTH, _ALIASED_DEPTH, _ALIASED_ROWS = 32, 8, tile.ROWS
 _FEW_ROWS = 2 * tile.ROWS  # up to here, packing b costs more than it saves
 _DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies
-_BLOCK_BYTES = max(target.L2_BYTES // 2, 512 << 10)  # of packed b; CPUs with a small L2 have a fast L3
+# Of a block of b that many rows pass over. The CPUs that have a small second-level cache can stream it from the third.
+_BLOCK_BYTES = target.L2_BYTES // 2 if target.L2_BYTES >= 1 << 20 else 1 << 20
+_WAY_BYTES = 4096  # addresses this far apart share a set of the first-level cache
+_SPREAD_COLUMNS = 96  # the least that repay moving the rows of a to different sets
 _SMALL_BYTES = 16 << 10  # half of a first-level cache
-_READ_COST, _PACK_COST, _UNIT_COST = 1, 12, 64  # for each k, in multiply-adds: of an element, and of a unit
-_WIDEN_ONCE_ROWS = 96  # fewer rows widen a packed 16-bit weight in registers, each tile anew
+_READ_COST, _PACK_COST, _UNIT_COST = 1, 24, 64  # for each k, in multiply-adds: of an element, and of a unit
+_MANY_ROWS = 96  # fewer use a block of b before it leaves the second-level cache, and widen a weight in registers
 _LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
 _PART_DEPTH, _PART_PRODUCTS = 2048, 1 << 17  # the least of a part of the depth
@@ -142,11 +145,11 @@ def _shared_out(job: Product, others: int, team: int) -> Product:
     rows, columns = job.rows, job.columns
 
     def cost(block: tuple[int, int]) -> float:
-        """Each unit also reads its rows of a and its columns of b, and perhaps packs them."""
+        """Each unit also reads its rows of a and its columns of b, and perhaps packs them: few large ones are best."""
         units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         height, span = min(block[0], rows), min(block[1], columns)
         reads = (_READ_COST + _PACK_COST * job.packs_a) * height + (_READ_COST + _PACK_COST * job.packs_b) * span
-        return finish_time(units, team) * (height * span + reads + _UNIT_COST)
+        return ceil_div(units, team) * (height * span + reads + _UNIT_COST)
 
     def choices(count: int, most: int, multiple: int) -> list[int]:
         fewest = ceil_div(count, most)
@@ -174,23 +177,26 @@ class _Route(NamedTuple):
 def _route(factors: Factors, wide: Element) -> _Route:
     (rows, depth, columns), b, width = factors.sizes, factors.b, panel_width(wide)
     block_depth, is_large = even_block(depth, DEPTH), depth * columns * b.element.size > _DIRECT_BYTES
-    most_columns = _BLOCK_BYTES // (DEPTH * wide.size)
+    most_columns = (_BLOCK_BYTES if rows > _MANY_ROWS else target.L2_BYTES // 2) // (DEPTH * wide.size)
     if factors.b_panel_stride:
-        return _Route(
-            block_depth,
-            max(width, target.L2_BYTES // 4 // (DEPTH * wide.size)),
-            b.element is not wide and rows > _WIDEN_ONCE_ROWS,
-            32 * width,
-        )
+        most_columns = max(width, target.L2_BYTES // 4 // (DEPTH * wide.size))
+        return _Route(block_depth, most_columns, b.element is not wide and rows > _MANY_ROWS, 32 * width)
     aliases = b.strides[-2] * b.element.size % 2048 == 0
     is_reused = rows > (_ALIASED_ROWS if aliases else _FEW_ROWS)
     if b.strides[-1] != 1 or (is_reused and (is_large or b.element is not wide)):
-        # With few rows, a block is packed and used before it leaves the second-level cache.
-        return _Route(block_depth, most_columns // (1 if rows > _WIDEN_ONCE_ROWS else 2), packs_b=True)
+        return _Route(block_depth, most_columns, packs_b=True)
     if is_large and columns > 4 * width:
         together = _ALIASED_DEPTH if aliases else _STREAMED_DEPTH
         return _Route(together, 2 * _SMALL_BYTES // (rows * wide.size), ahead=8 * width, part_depth=DEPTH // 2)
     return _Route(block_depth, most_columns)
+
+
+def _packs_a(factors: Factors, wide: Element) -> bool:
+    (rows, depth, columns), (row_stride, step), width = factors.sizes, factors.a.strides[-2:], panel_width(wide)
+    is_scattered = step != 1 and depth * abs(step) * wide.size > _DIRECT_BYTES and columns > width
+    # A tile's rows of a stay in the first-level cache while a small panel of b passes, unless they crowd its sets.
+    is_crowded = rows >= tile.ROWS and row_stride * wide.size % _WAY_BYTES == 0 and columns >= _SPREAD_COLUMNS
+    return factors.a.element is not wide or is_scattered or (is_crowded and DEPTH * width * wide.size <= _SMALL_BYTES)
 
 
 def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
@@ -205,9 +211,7 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         )
         route = _Route(even_block(depth, _DOT_DEPTH, wide.lanes), _MOST_ROWS)
     else:
-        is_scattered = a.strides[-1] != 1 and depth * abs(a.strides[-1]) * wide.size > _DIRECT_BYTES
-        packs_a = a.element is not wide or (is_scattered and columns > panel_width(wide))
-        kernel, route = product.multiply_blocks, _route(factors, wide)
+        kernel, packs_a, route = product.multiply_blocks, _packs_a(factors, wide), _route(factors, wide)
 
     in_pairs = _prefers_pairs(factors, wide) and kernel is product.multiply_blocks
     route = route._replace(packs_b=True) if in_pairs else route

@@ -20,6 +20,7 @@ from fastnorm._simd.value import Int, Value, Var, call_llvm, ceil_div, constant,
 ROWS = 6
 _ENOUGH_SUMS = 8
 _UNROLL = 4
+_TALL = ROWS - 2  # lower tiles are rare, or else bound by memory
 
 
 def vectors() -> int:
@@ -45,7 +46,7 @@ class Right(NamedTuple):
     data: Data
     row_stride: Int
     panel_stride: Int
-    ahead: Int = None  # how far beyond each row to prefetch, if at all
+    ahead: Int = None  # how far beyond each row to prefetch; None for cached operands, c included
     next_block: Int = None  # if not 0, prefetch instead the block this far on, a share of it with each row of a
     offsets: Pointer | None = None  # if given, row k starts at offsets[k]
     padded: bool = False  # b and c have room for whole vectors
@@ -126,7 +127,7 @@ class _Tile:
     def add_terms(self, depth: Int, turn: Int) -> None:
         """`turn` counts the tiles along a row. Only those that do nearly all the work are worth unrolling."""
         a, rows, done = self._a, len(self._sums), Var(0)
-        if rows >= ROWS - 2 and len(self._columns) == vectors() and self._columns[-1].count is None:
+        if rows >= _TALL and len(self._columns) == vectors() and self._columns[-1].count is None:
             for along_k in (True, False) if rows == ROWS else (True,):
                 with when(((a.step if along_k else a.row_stride) == 1) & (done == 0)):
                     done.set(depth & -_UNROLL)
@@ -138,6 +139,13 @@ class _Tile:
         for i, sums in enumerate(self._sums):
             for span, total in zip(self._columns, sums, strict=True):
                 yield i, span, total
+
+    def prefetch(self, c: Block) -> None:
+        """Ask for the tile's part of c, which then arrives while the sums are made."""
+        line, width = CACHE_LINE // c.data.element.size, len(self._columns) * c.data.element.lanes
+        for i in range(len(self._sums)):
+            for j in range(width - 1, -1, -line):  # from the end, since the last tile left the first line cached
+                c.at(i, j).data.prefetch()
 
     def add(self, addend: Block) -> None:
         for i, span, total in self._each():
@@ -192,6 +200,8 @@ def multiply(
                 left = a._replace(data=a.data + (i * a.row_stride + a_step))
                 right = b._replace(data=b.data + (panel * b.panel_stride + b_step), ahead=ahead)
                 tile = _Tile(height, vector_spans, left, right, element, pace)
+                if b.ahead is not None and height >= _TALL:
+                    tile.prefetch(c.at(i, j))
                 tile.add_terms(depth, panel)
                 if addend:
                     with when(addend.data.present):
