@@ -57,6 +57,21 @@ def test_each_path(rng, dtype, ta, tb):
 
 
 @each_dtype
+@each_transpose
+def test_many_rows_against_every_narrow_width(rng, dtype, ta, tb):
+    for n in range(1, 18):
+        check(rng, 50, 133, n, dtype, ta, tb)
+    check(rng, 49, 133, 3, dtype, ta, tb, ((2, 3), (3,)), backward=True)
+
+
+@each_dtype
+@each_transpose
+def test_strides_that_share_cache_sets(rng, dtype, ta, tb):
+    for m, k, n in (55, 1024, 101), (1024, 7, 35), (8, 5, 1024):
+        check(rng, m, k, n, dtype, ta, tb)
+
+
+@each_dtype
 @each_b_layout
 def test_every_tile_height_and_width(rng, dtype, tb):
     for m, n in itertools.product([1, 2, 3, 4, 5, 6, 7, 13], EVERY_TAIL):

@@ -127,7 +127,7 @@ def _add_rows(
     lanes = x.data.element.lanes
     fill(sums, count + lanes)
     row = Var(first)
-    for tree in (TREE, 2, 1) if shrink == 1 else (1,):
+    for tree in (TREE, 4, 2, 1) if shrink == 1 else (1,):
         with repeat_while(lambda: row + tree <= end):
             rows = [x.row(row + i, count, buffer + i * count, column) for i in range(tree)]
             for span in spans(count, lanes):

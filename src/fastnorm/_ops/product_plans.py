@@ -20,6 +20,7 @@ from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.tile import Items, Left, Right, panel_width
 from fastnorm._simd.value import ceil_div, round_up
 
+_TURNED_DEPTH = 8  # the fewest vectors that repay folding a sum
 _DOT_DEPTH = 2048  # the lanes split it further
 # A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
 _STREAMED_DEPTH, _ALIASED_DEPTH, _ALIASED_ROWS = 32, 8, tile.ROWS
@@ -80,7 +81,7 @@ def multiply(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | No
     if not epilogue and _is_small(factors, out.element):
         _multiply_small(plan, factors, out, cycles)
     else:
-        _multiply_blocks(plan, factors, out, epilogue, cycles)
+        _multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles)
 
 
 def _simplified(factors: Factors, may_transpose: bool) -> Factors:
@@ -112,6 +113,15 @@ def _prefers_dots(factors: Factors, element: Element) -> bool:
         return False
     # Folding a sum across its lanes must cost less than transposing b, or than the lanes that a narrow b wastes.
     return rows <= min(depth // element.lanes, _FEW_ROWS) or (columns < element.lanes and factors.a.strides[-1] == 1)
+
+
+def _turned_if_narrow(plan: Plan, factors: Factors, element: Element) -> Factors:
+    """A small b of too few columns to fill a vector is copied to run along the depth, for dot products."""
+    (rows, depth, columns), b = factors.sizes, factors.b
+    is_narrow = columns < element.lanes and depth >= _TURNED_DEPTH * element.lanes and rows >= STRIP
+    if not is_narrow or factors.b_panel_stride or factors.a.strides[-1] != 1 or b.nbytes > target.L2_BYTES:
+        return factors
+    return factors._replace(b=contiguous(plan, b.swap_last()).swap_last())
 
 
 def _prefers_pairs(factors: Factors, element: Element) -> bool:
@@ -181,9 +191,9 @@ def _route(factors: Factors, wide: Element) -> _Route:
     if factors.b_panel_stride:
         most_columns = max(width, target.L2_BYTES // 4 // (DEPTH * wide.size))
         return _Route(block_depth, most_columns, b.element is not wide and rows > _MANY_ROWS, 32 * width)
-    aliases = b.strides[-2] * b.element.size % 2048 == 0
+    aliases = b.strides[-2] * b.element.size % (_WAY_BYTES // 2) == 0
     is_reused = rows > (_ALIASED_ROWS if aliases else _FEW_ROWS)
-    if b.strides[-1] != 1 or (is_reused and (is_large or b.element is not wide)):
+    if b.strides[-1] != 1 or (is_reused and (is_large or aliases or b.element is not wide)):
         return _Route(block_depth, most_columns, packs_b=True)
     if is_large and columns > 4 * width:
         together = _ALIASED_DEPTH if aliases else _STREAMED_DEPTH
@@ -193,7 +203,8 @@ def _route(factors: Factors, wide: Element) -> _Route:
 
 def _packs_a(factors: Factors, wide: Element) -> bool:
     (rows, depth, columns), (row_stride, step), width = factors.sizes, factors.a.strides[-2:], panel_width(wide)
-    is_scattered = step != 1 and depth * abs(step) * wide.size > _DIRECT_BYTES and columns > width
+    direct_bytes = _SMALL_BYTES if step * wide.size % (_WAY_BYTES // 4) == 0 else _DIRECT_BYTES
+    is_scattered = step != 1 and depth * abs(step) * wide.size > direct_bytes and columns > width
     # A tile's rows of a stay in the first-level cache while a small panel of b passes, unless they crowd its sets.
     is_crowded = rows >= tile.ROWS and row_stride * wide.size % _WAY_BYTES == 0 and columns >= _SPREAD_COLUMNS
     return factors.a.element is not wide or is_scattered or (is_crowded and DEPTH * width * wide.size <= _SMALL_BYTES)

@@ -99,4 +99,5 @@ def correlate(job: WeightGradient, start: Int, stop: Int, scratch: Scratch) -> N
         for row in loop(rows):
             for first in loop(0, job.depth_taps * job.terms, job.terms):
                 for k in loop(first, first + terms):
+                    out.at(row + 1).data.prefetch(job.places[k])
                     out.at(row).data[job.places[k]] = sums.at(row).data[k]
