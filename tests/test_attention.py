@@ -105,6 +105,7 @@ def test_mask_of_the_most_negative_number_hides_nothing_by_itself(rng, queries):
     qkv = draw(rng, queries, 70)
     check(*qkv, mask=f32(np.where(np.arange(70) < 50, lowest, 0)))
     check(*qkv, mask=np.full(70, lowest))
+    check(*qkv, mask=np.full(70, np.finfo(f64).min))
 
 
 @each_path
@@ -142,6 +143,15 @@ def test_hidden_keys_may_hold_anything(rng, queries, dtype, bad):
     k[:, ~keep] = v[:, ~keep] = bad
     check(q, k, v, mask=keep)
     check(q, k, v, mask=additive(keep, dtype))
+
+
+@each_path
+@pytest.mark.parametrize("bad", [nan, inf])
+def test_a_weight_that_underflows_does_not_hide_its_value(rng, queries, bad):
+    q, k, v = draw(rng, queries, 300)
+    v[:, 150, 3] = bad
+    y = fn.attention(q, k, v, mask=f32(np.where(np.arange(300) == 150, -1e4, 0)))
+    assert (np.isnan(y) == (np.arange(16) == 3)).all()
 
 
 @each_path

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from fastnorm._kernels.pack import View
 from fastnorm._kernels.rows import Walk
 from fastnorm._simd.control import loop, when
+from fastnorm._simd.element import LARGEST
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, spans
+from fastnorm._simd.memory import Data, Pointer, spans
 from fastnorm._simd.tile import Block
-from fastnorm._simd.value import Float, Int, Value, Var, select
+from fastnorm._simd.value import Float, Int, Value, Var, clamp, is_finite, select
 
 HIDDEN = float("-inf")
 
@@ -47,19 +48,30 @@ def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value
     with when(job.allowed.data.present):
         result.set(select(read(0) != 0, scores, HIDDEN))
     with when(job.added.data.present):
-        term = read(1).to(scores.kind)
+        given = read(1)
+        term = given.to(scores.kind)
+        if given.kind != term.kind:  # a finite number must not round to -inf, and so come to hide its key
+            term = select(is_finite(given), clamp(term, -LARGEST[term.kind], LARGEST[term.kind]), term)
         result.set(select(term == HIDDEN, term, scores + term))
     return result.get()
 
 
 @outlined
-def add_seen_values(rows: Int, columns: Int, keys: Int, a: View, b: Block, sums: Block, a_weighs: bool) -> None:
-    """sums += a @ b, leaving out weights of 0. The slower way, for when a hidden value may be inf or NaN."""
+def add_seen_values(
+    rows: Int, columns: Int, keys: Int, a: View, b: Block, sums: Block, scores: Pointer, a_weighs: bool
+) -> None:
+    """sums += a @ b, leaving out hidden keys. The slower way, for when one of their values may be inf or NaN.
+
+    `scores` is laid out like the weights. It tells a hidden key from one whose weight has merely underflowed.
+    """
     kind = sums.data.element.kind
     for row in loop(rows):
         for span in spans(columns, sums.data.element.lanes):
             total = Var(sums.at(row).data[span])
             for key in loop(keys):
                 left, right = a.at(row, key).data[0].to(kind), b.at(key).data[span].to(kind)
-                total += select((left if a_weighs else right) != 0, left * right, 0)
+                score = (
+                    a._replace(data=scores).at(row, key).data[0] if a_weighs else scores[span.moved(key * b.row_stride)]
+                )
+                total += select(score != HIDDEN, left * right, 0)
             sums.at(row).data[span] = total

@@ -35,12 +35,14 @@ class Decode(NamedTuple):
 
 
 def scratch_pieces(job: Decode) -> list[tuple[Element, Int]]:
-    """The scaled queries and their scores."""
+    """The scaled queries, their scores and their weights."""
     wide, rows = job.shares.element, job.group * job.attention.queries
-    return [(wide, rows * padded(job.attention.depth, wide)), (wide, rows * KEYS)]
+    return [(wide, rows * padded(job.attention.depth, wide)), (wide, rows * KEYS), (wide, rows * KEYS)]
 
 
-def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer) -> tuple[Value, Value]:
+def _soften(
+    job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer, weights: Pointer
+) -> tuple[Value, Value]:
     """Turn one query's scores into weights, and return their peak and their total."""
     with when(job.allowed.data.present | job.added.data.present):
         masks = [mask.view(head).at(query, first_key).data for mask in (job.allowed, job.added)]
@@ -48,13 +50,14 @@ def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, sc
             scores[span] = masked(job, scores[span], lambda which: masks[which][span])
     for key in loop(maximum(query + job.lead - first_key, 0), keys):
         scores[key] = HIDDEN
-    return exponentiate(Row(keys, scores.element.kind), Strip([scores]), Strip([scores]))
+    return exponentiate(Row(keys, scores.element.kind), Strip([scores]), Strip([weights]))
 
 
 def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
     job, wide = decode.attention, decode.shares.element
-    q_buffer, score_buffer = (scratch.take(*piece) for piece in scratch_pieces(decode))
-    q, scores, rows = Block(q_buffer, padded(job.depth, wide)), Block(score_buffer, KEYS), decode.group * job.queries
+    q_buffer, *buffers = (scratch.take(*piece) for piece in scratch_pieces(decode))
+    q, rows = Block(q_buffer, padded(job.depth, wide)), decode.group * job.queries
+    scores, weights = (Block(buffer, KEYS) for buffer in buffers)
     for unit in loop(start, stop):
         key_head, block = divmod(unit, ceil_div(job.keys, KEYS))
         first_head, first_key = key_head * decode.group, block * KEYS
@@ -71,10 +74,10 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
         for head in loop(decode.group):
             for query in loop(job.queries):
                 row = head * job.queries + query
-                end = shares.at(row, job.width).data
-                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, scores.at(row).data)
+                end, lines = shares.at(row, job.width).data, (scores.at(row).data, weights.at(row).data)
+                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, *lines)
         tile.multiply(
-            rows, job.width, keys, Left(*scores, 1), Right(v.data, v.row_stride, panel_width(wide)), shares, None
+            rows, job.width, keys, Left(*weights, 1), Right(v.data, v.row_stride, panel_width(wide)), shares, None
         )
         for row in loop(rows):
             sums, witness = shares.at(row).data, Var(constant(0, wide.kind, wide.lanes))
@@ -83,7 +86,8 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
             with when(any_lane(~is_finite(witness)), likely=False):
                 for column in loop(job.width):
                     sums[column] = 0.0
-                add_seen_values(1, job.width, keys, View(*scores.at(row), 1), Block(*v[:2]), shares.at(row), True)
+                factors = View(*weights.at(row), 1), Block(*v[:2])
+                add_seen_values(1, job.width, keys, *factors, shares.at(row), scores.at(row).data, True)
 
 
 def merge_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:

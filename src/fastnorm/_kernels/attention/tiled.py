@@ -40,11 +40,12 @@ def block_queries(element: Element) -> int:
 
 
 def scratch_pieces(job: Attention) -> list[tuple[Element, Int]]:
-    """q.T, the scores, the sums, each query's peak and total, and rows of k, v or out in the working type."""
+    """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
     wide = job.out.data.element.wide
     lanes = block_queries(wide)
     counts = (
         job.depth * lanes,
+        KEYS * lanes,
         KEYS * lanes,
         job.width * lanes,
         lanes,
@@ -57,6 +58,7 @@ def scratch_pieces(job: Attention) -> list[tuple[Element, Int]]:
 class _State(NamedTuple):
     q: Block
     scores: Block
+    weights: Block
     sums: Block
     peaks: Pointer
     totals: Pointer
@@ -116,7 +118,7 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 high.set(maximum(high, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
         peak, total = finite_peak(maximum(*highest)), Var(constant(0, highest[0].kind, lanes))
         for key in loop(keys):
-            weight = state.scores.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
+            weight = state.weights.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
             total += weight
         decay = exp_nonpositive(state.peaks[span] - peak)
         state.peaks[span], state.totals[span] = peak, fma(state.totals[span], decay, total)
@@ -127,6 +129,8 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
 
 def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful: Value) -> None:
     lanes = state.sums.row_stride
+    # Only the careful way needs the scores again; otherwise the weights overwrite them, to spare the cache.
+    state = state._replace(weights=Block(state.weights.data.where(is_careful, state.scores.data), lanes))
     fill(state.peaks, lanes, HIDDEN)
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
@@ -147,10 +151,17 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
         rows = _widened(v.at(first), keys, job.width, state.rows)
         for careful in cases(is_careful):
             if careful:
-                add_seen_values(job.width, queries.count, keys, rows.transposed, state.scores, state.sums, False)
+                factors = rows.transposed, state.weights
+                add_seen_values(job.width, queries.count, keys, *factors, state.sums, state.scores.data, False)
             else:
                 tile.multiply(
-                    job.width, queries.count, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums
+                    job.width,
+                    queries.count,
+                    keys,
+                    Left(*rows.transposed),
+                    _right(state.weights),
+                    state.sums,
+                    state.sums,
                 )
 
 
@@ -169,10 +180,10 @@ def _divide(state: _State, queries: Int, width: Int) -> Value:
 
 def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
     wide = job.out.data.element.wide
-    q, scores, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
+    q, scores, weights, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
     lanes = block_queries(wide)
     widened = Block(rows, padded(job.depth + job.width, wide))
-    state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
+    state = _State._make([*(Block(data, lanes) for data in (q, scores, weights, sums)), peaks, totals, widened])
     fill(scores, KEYS * lanes)
     for unit in loop(start, stop):
         head, block = divmod(unit, ceil_div(job.queries, lanes))
