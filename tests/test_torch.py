@@ -127,6 +127,38 @@ def test_second_derivatives_are_an_error_rather_than_zero():
         dx.sum().backward()
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x, w: ours.layer_norm(x, [1], w.flatten()), ours.conv3d, ours.conv_transpose3d]
+)
+def test_a_gradient_penalty_is_an_error_rather_than_lost(function):
+    x, weight = leaf(1, 1, 2, 2, 1), leaf(1, 1, 1, 1, 1)
+    y = function(x, weight).sum()
+    (dx,) = torch.autograd.grad(y, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="twice"):
+        (y + dx.square().sum()).backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", [lambda x: ours.layer_norm(x, [8]), ours.dropout])
+def test_a_gradient_of_zeros_that_has_no_memory(function, dtype):
+    x = leaf(4, 8, dtype=dtype)
+    function(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
+def test_a_lazily_conjugated_tensor_goes_to_numpy():
+    assert fastnorm.sum(torch.tensor([1j, 2j]).conj()) == -3j
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])
+def test_autocast_lowers_convolutions(name, dtype):
+    leaves = leaf(1, 2, 3, 3, 3, dtype=dtype), leaf(2, 2, 2, 2, 2, dtype=dtype), leaf(2, dtype=dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = (with_gradients(getattr(module, name)(*leaves), leaves) for module in (ours, F))
+    torch.testing.assert_close(got, expected, rtol=2e-2, atol=5e-2)
+
+
 def test_float32_weights_on_bfloat16_input():
     x, weight, bias = leaf(4, 8, dtype=torch.bfloat16), leaf(8, dtype=torch.float32), leaf(8, dtype=torch.float32)
     results = with_gradients(ours.layer_norm(x, [8], weight, bias), [x, weight, bias])

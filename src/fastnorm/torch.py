@@ -15,6 +15,7 @@ Examples
 tensor([1., 1.])
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,6 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import fastnorm
 
@@ -49,8 +49,8 @@ def _array(tensor: Tensor | None) -> Any:
         raise ValueError(f"fastnorm runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype == torch.bfloat16:  # PyTorch does not know ml_dtypes, so the bits cross as integers
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy()
+        return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)  # autograd may pass zeros that have no memory
 
 
 def _tensor(array: np.ndarray | None) -> Any:
@@ -60,6 +60,21 @@ def _tensor(array: np.ndarray | None) -> Any:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+class _Gradients(torch.autograd.Function):
+    """A backward pass that refuses to be differentiated.
+
+    ``once_differentiable`` refuses only if `dy` has a graph, and so would let a gradient penalty vanish unnoticed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Callable[..., Any], *tensors: Any) -> tuple[Tensor | None, ...]:
+        return tuple(map(_tensor, gradients(*map(_array, tensors))))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError("fastnorm cannot differentiate twice; use torch.nn.functional for second derivatives")
 
 
 class _Differentiable(torch.autograd.Function):
@@ -75,11 +90,9 @@ class _Differentiable(torch.autograd.Function):
         return _tensor(y)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        arrays = map(_array, (dy, *ctx.saved_tensors))
-        gradients = ctx.gradients(*arrays, needs=ctx.needs_input_grad[3:], **ctx.options)
-        return None, None, None, *map(_tensor, gradients)
+        gradients = functools.partial(ctx.gradients, needs=ctx.needs_input_grad[3:], **ctx.options)
+        return None, None, None, *_Gradients.apply(gradients, dy, *ctx.saved_tensors)
 
 
 class _Dropout(torch.autograd.Function):
@@ -93,9 +106,9 @@ class _Dropout(torch.autograd.Function):
         return _tensor(y)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _tensor(fastnorm.dropout_backward(_array(dy), ctx.mask, ctx.scale)), None
+        (dx,) = _Gradients.apply(lambda array: [fastnorm.dropout_backward(array, ctx.mask, ctx.scale)], dy)
+        return dx, None
 
 
 def _norm(
@@ -118,6 +131,14 @@ def _norm(
     return _Differentiable.apply(keeping_statistics, backward, {"axis": axis, **options}, *tensors)
 
 
+def _autocast(tensor: Tensor | None) -> Tensor | None:
+    """Within ``torch.autocast``, PyTorch lowers a convolution's floats, all but float64."""
+    if tensor is None or not torch.is_autocast_enabled("cpu"):
+        return tensor
+    is_lowered = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype("cpu")) if is_lowered else tensor
+
+
 def _convolution(
     forward: Callable[..., Any], backward: Callable[..., Any], tensors: tuple[Any, ...], **options: Any
 ) -> Tensor:
@@ -127,7 +148,7 @@ def _convolution(
     for name, value in options.items():
         if isinstance(value, list | tuple):  # PyTorch lets a sequence of one size stand for all three
             options[name] = value[0] if len(value) == 1 else tuple(value)
-    return _Differentiable.apply(keeping_nothing, backward, options, *tensors)
+    return _Differentiable.apply(keeping_nothing, backward, options, *map(_autocast, tensors))
 
 
 def layer_norm(

@@ -17,7 +17,7 @@ Axes: TypeAlias = int | Sequence[int]
 Outs: TypeAlias = Sequence[np.ndarray | None] | None
 
 
-class ForNumPy(TypeError):
+class UnsupportedTypeError(TypeError):
     """A type that the kernels do not serve. `matmul`, `sum` and `mean` catch it, and ask NumPy."""
 
 
@@ -25,7 +25,7 @@ def as_array(name: str, thing: Any) -> np.ndarray:
     """A plain array in native byte order, whose strides are whole elements. It shares memory where it can."""
     if type(thing) is not np.ndarray:
         if isinstance(thing, np.ndarray) and isinstance(thing, np.ma.MaskedArray):
-            raise ForNumPy(f"{name} is a masked array, expected a plain one")
+            raise UnsupportedTypeError(f"{name} is a masked array, expected a plain one")
         thing = _foreign_array(name, thing)
     if not thing.dtype.isnative:
         thing = thing.astype(thing.dtype.newbyteorder("="))
@@ -42,8 +42,8 @@ def _foreign_array(name: str, thing: Any) -> np.ndarray:
         if thing.device.type != "cpu":
             raise TypeError(f"{name} is on {thing.device}, expected a tensor on the CPU")
         if thing.dtype == torch.bfloat16:  # which neither NumPy's protocol nor its DLPack carries
-            return np.asarray(thing.detach().resolve_neg().view(torch.int16)).view(BFLOAT16.dtype)
-        return np.asarray(thing.detach().resolve_neg())
+            return np.asarray(thing.detach().resolve_neg().view(torch.int16).numpy(force=True)).view(BFLOAT16.dtype)
+        return np.asarray(thing.numpy(force=True))  # which resolves lazy negation, conjugation and zeros
     if hasattr(thing, "__dlpack__") and not hasattr(thing, "__array__"):
         return np.from_dlpack(thing)
     return np.asarray(thing)
@@ -56,7 +56,7 @@ def as_floats(name: str, thing: Any, widen: bool = True) -> np.ndarray:
         return array
     if widen and array.dtype.kind in "biu":
         return array.astype(np.float64)
-    raise ForNumPy(f"{name} has type {array.dtype}, expected float32, float64, float16 or bfloat16")
+    raise UnsupportedTypeError(f"{name} has type {array.dtype}, expected float32, float64, float16 or bfloat16")
 
 
 def as_mask(thing: Any) -> np.ndarray:
@@ -71,11 +71,11 @@ def as_mask(thing: Any) -> np.ndarray:
 
 def as_output(name: str, thing: Any) -> np.ndarray:
     if not isinstance(thing, np.ndarray) or (type(thing) is not np.ndarray and isinstance(thing, np.ma.MaskedArray)):
-        raise ForNumPy(f"{name} is a {type(thing).__name__}, expected a NumPy array")
+        raise UnsupportedTypeError(f"{name} is a {type(thing).__name__}, expected a NumPy array")
     if not thing.flags.writeable:
         raise ValueError(f"{name} is read-only, expected a writable array")
     if thing.dtype.newbyteorder("=") not in FLOATS and thing.dtype not in FLOATS:
-        raise ForNumPy(f"{name} has type {thing.dtype}, expected the result's float type")
+        raise UnsupportedTypeError(f"{name} has type {thing.dtype}, expected the result's float type")
     return np.asarray(thing)
 
 
@@ -124,11 +124,10 @@ def shape_of(shape: Any) -> tuple[int, ...]:
 
 
 def real(name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
+    """Never -0.0, which a plan cache takes for 0.0."""
     is_scalar = isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0
     if isinstance(value, numbers.Real) or (is_scalar and (value.dtype.kind in "fiu" or value.dtype in FLOATS)):
-        return float(value)
+        return float(value) + 0.0
     raise TypeError(f"{name} is {value!r}, expected a real number")
 
 

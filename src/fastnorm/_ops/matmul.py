@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.inputs import ArrayLike, ForNumPy, Outs, as_array, needs_of, outs_of
+from fastnorm._ops.inputs import ArrayLike, Outs, UnsupportedTypeError, as_array, needs_of, outs_of
 from fastnorm._ops.operand import Operand, Shape, can_broadcast
 from fastnorm._ops.operation import operation
 from fastnorm._ops.plan import Plan
@@ -49,7 +49,7 @@ def _plan_forward(
 ) -> Operand:
     left, right, batch, shape = _as_matrices(a, b, transpose_a, transpose_b)
     if out and out.shape != shape and (out.ndim > len(shape) or 1 in shape or out.size == 1):
-        raise ForNumPy("out may broadcast")
+        raise UnsupportedTypeError("out may broadcast")
     y = plan.result("out", out, shape, _promoted(a.element, b.element))
     multiply(plan, Factors(_stacked(left, batch), _stacked(right, batch), len(batch)), plan.dense(y))
     return y
@@ -144,7 +144,7 @@ def matmul(
     if not numpy_keywords:
         try:
             y = _forward((transpose_a, transpose_b), a, b, out)
-        except ForNumPy:
+        except UnsupportedTypeError:
             pass
         else:
             return y if y.ndim or out is not None else y[()]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.inputs import ForNumPy
+from fastnorm._ops.inputs import UnsupportedTypeError
 from fastnorm._ops.operand import Operand, Shape, contiguous_strides
 from fastnorm._runtime import program, target
 from fastnorm._runtime.machine import WORD
@@ -66,7 +66,7 @@ class Plan:
         if out.shape != shape:
             raise ValueError(f"{name} has shape {out.shape}, expected {shape}")
         if out.element is not element:
-            raise ForNumPy(f"{name} has type {out.element.name}, expected {element.name}")
+            raise UnsupportedTypeError(f"{name} has type {out.element.name}, expected {element.name}")
         return out
 
     def dense(self, result: Operand, *aliases: Operand | None) -> Operand:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.inputs import ArrayLike, Axes, ForNumPy, as_array, as_floats, axes_of, integers, shape_of
+from fastnorm._ops.inputs import ArrayLike, Axes, UnsupportedTypeError, as_array, as_floats, axes_of, integers, shape_of
 from fastnorm._ops.operand import Operand, Shape, can_broadcast
 from fastnorm._ops.operation import operation
 from fastnorm._ops.plan import Plan
@@ -76,7 +76,7 @@ def _reduction(average: bool, x: ArrayLike, axis: Any, keepdims: bool, out: Any,
     if not numpy_keywords:
         try:
             result = _reduce((axis, bool(keepdims), average), x, out)
-        except ForNumPy:
+        except UnsupportedTypeError:
             pass
         else:
             return result if result.ndim or out is not None else result[()]
