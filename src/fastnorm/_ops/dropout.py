@@ -36,7 +36,7 @@ def _check_packed(dtype: np.dtype, shape: tuple[int, ...], count: int) -> None:
 
 def _apply(plan: Plan, x: Operand, mask: Operand, scale: float, result: Operand) -> None:
     if x.size:
-        x, out = steps.as_rows(x, plan.dense(result, x))
+        x, out = steps.as_rows(steps.untransposed(plan, x), plan.dense(result, x))
         job = Apply(x.rows(-1), x.shape[-1], mask, scale, out, streams(2 * x.nbytes))
         scratch = steps.gather_bytes([job.x], PIECE)
         plan.run(kernels.apply_mask, job, x.size, steps.row_cycles(x, out), scratch, steps.ELEMENT_ALIGN)

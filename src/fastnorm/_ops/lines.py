@@ -7,7 +7,7 @@ from fastnorm._kernels.rows import Rows
 from fastnorm._kernels.sites import Grid, Planes, column_lanes, spare_size
 from fastnorm._ops.operand import Operand, Shape
 from fastnorm._ops.plan import Plan, memory_cycles, streams
-from fastnorm._ops.steps import contiguous, gather_bytes
+from fastnorm._ops.steps import contiguous, gather_bytes, untransposed
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.value import ceil_div
@@ -42,7 +42,7 @@ class Layout:
         self.prefetched_bytes = _PREFETCHED_BYTES
 
     def input(self, x: Operand) -> Rows | Planes:
-        x = x.transpose(self._order) if self._order else x
+        x = untransposed(self._plan, x.transpose(self._order) if self._order else x)
         if x.step(self._first, self._end) is None or x.step(self._end) is None:
             x = contiguous(self._plan, x)
         source: Rows | Planes = x.rows(self._first)

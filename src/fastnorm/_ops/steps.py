@@ -1,19 +1,23 @@
 """Steps that many planners need: copying, converting, filling and mapping."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from fastnorm._kernels import elementwise
 from fastnorm._kernels.elementwise import PIECE, Copy, Map
 from fastnorm._kernels.rows import Rows
 from fastnorm._kernels.sites import Planes
+from fastnorm._kernels.transpose import Transpose, transpose
 from fastnorm._ops.operand import Operand, Shape, merge_axes
 from fastnorm._ops.plan import Plan, memory_cycles, streams
-from fastnorm._simd.element import Element
+from fastnorm._simd.element import FLOATS, Element
 from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.value import ceil_div, round_up
 
 ELEMENT_ALIGN = 256  # threads split elements at whole vectors, cache lines and mask bytes
 _CYCLES_PER_ROW = 30
+_SHORTEST_TRANSPOSED = 8  # axis: a shorter one is as fast one element at a time
 
 
 def check_like(x: Operand, **operands: Operand | None) -> None:
@@ -46,11 +50,32 @@ def row_cycles(*operands: Operand) -> int:
     return memory_cycles(sum(operand.nbytes for operand in operands)) + gathered + rows * _CYCLES_PER_ROW
 
 
+def _transposition(source: Operand, out: Operand) -> list[int] | None:
+    """If the two are contiguous along different long axes: an order that ends with the source's, then out's."""
+    long = [axis for axis, size in enumerate(out.shape) if size >= _SHORTEST_TRANSPOSED]
+    for axes in itertools.permutations(long, 2) if out.element.dtype in FLOATS else ():
+        if source.strides[axes[0]] == out.strides[axes[1]] == 1 and source.strides[axes[1]] not in (0, 1):
+            return [*(axis for axis in range(out.ndim) if axis not in axes), *axes]
+    return None
+
+
+def _transpose(plan: Plan, source: Operand, out: Operand) -> None:
+    *items, rows, columns = out.shape
+    job = Transpose(
+        source, source.walk(0, -2), source.strides[-1], out, out.walk(0, -2), out.strides[-2], rows, columns
+    )
+    units = math.prod([*items, *job.blocks])
+    plan.run(transpose, job, units, memory_cycles(4 * out.nbytes), scratch_bytes(job.scratch_piece))
+
+
 def copy(plan: Plan, source: Operand, out: Operand, divisor: float = 1.0) -> None:
     """out = source / divisor, for any layouts and types. The source broadcasts."""
     if out.size == 0:
         return
     source, out = as_rows(source.broadcast_to(out.shape), out)
+    if source.element is out.element and divisor == 1 and (order := _transposition(source, out)):
+        _transpose(plan, source.transpose(order), out.transpose(order))
+        return
     streaming = streams(source.nbytes + out.nbytes) if out.strides[-1] == 1 else 0
     job = Copy(source.rows(-1), out.shape[-1], divisor, out, out.walk(0, -1), out.strides[-1], streaming)
     scratch = gather_bytes([job.source], PIECE) + scratch_bytes((out.element, PIECE))
@@ -73,6 +98,11 @@ def contiguous(plan: Plan, operand: Operand, element: Element | None = None) -> 
     return converted
 
 
+def untransposed(plan: Plan, operand: Operand) -> Operand:
+    """A contiguous copy of a transposed operand, which is several times faster than gathering its rows."""
+    return contiguous(plan, operand) if _transposition(*as_rows(operand, operand.view(operand.shape))) else operand
+
+
 def parameter(plan: Plan, operand: Operand | None, element: Element) -> Operand:
     """A small array as kernels take it: contiguous in the working type, or null."""
     return contiguous(plan, operand, element.wide) if operand else Operand.null(element.wide)
@@ -88,6 +118,7 @@ def map_elements(
     """result = formula(*sources), which takes about `cycles` for each element. The sources broadcast."""
     if result.size == 0:
         return
+    sources = [untransposed(plan, source) for source in sources]
     out, *sources = as_rows(plan.dense(result, *sources), *(source.broadcast_to(result.shape) for source in sources))
     rows = tuple(source.rows(-1) for source in sources)
     job = Map(formula, rows, out.shape[-1], factor, out, streams(out.nbytes + sum(s.nbytes for s in sources)))

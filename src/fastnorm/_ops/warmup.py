@@ -114,6 +114,7 @@ _CALLS: dict[str, Calls] = {
 def _plan_shared_steps(plan: Plan, source: Operand, out: Operand, *, with_sums: bool) -> Operand:
     """Any operation may copy between types for an odd layout, and most gradients end in a sum."""
     copy(plan, source, out)
+    copy(plan, source.view(source.shape[::-1]).swap_last(), out)
     for axes in ([0], [1], [0, 1]) if with_sums else ():
         sum_into(plan, source, axes, out)
     return out
