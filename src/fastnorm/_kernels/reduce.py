@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fastnorm._kernels.lines import each
 from fastnorm._kernels.rows import Rows, Walk, fill, pieces
 from fastnorm._kernels.sites import Grid, Sites
-from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import cases, loop, repeat_while, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
@@ -33,9 +32,9 @@ from fastnorm._simd.value import (
 )
 
 TREE = 8  # terms added in the working type
-PIECE = 2048  # the most elements of a row that are taken at once
+PIECE = 2048  # the most elements of a strided row that are gathered at once
 SLACK = 32  # lets the sums of a block be read and written in whole vectors
-_AHEAD_BYTES = 1024
+_STREAMS = 2  # parts of a long row that are read side by side, which keeps more cache lines in flight
 _SHRINK = 2.0**-64
 
 
@@ -76,13 +75,13 @@ def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
 
     def add_up(x: Rows, first: Int, end: Int, shrink: float) -> Value:
         total = Var(constant(0, F64, lanes_of(F64)))
-        for row, column, count in pieces(first, end, job.width, PIECE):
+        for row, column, count in pieces(first, end, job.width, select(x.step == 1, end - first, PIECE)):
             terms, piece = x.row(row, count, buffer, column), Var(constant(0, F64, lanes_of(F64)))
             whole = count & -(TREE * lanes) if shrink == 1 else 0
-            for at in loop(0, whole, TREE * lanes):
-                for line in range(0, TREE * lanes, CACHE_LINE // element.size):
-                    terms.prefetch(at + line + _AHEAD_BYTES // element.size)
-                piece += widened(pairwise([terms[Span(at + i * lanes, lanes)] for i in range(TREE)]), F64)
+            run, each_turn = whole // _STREAMS, TREE // _STREAMS * lanes
+            for at in loop(0, run, each_turn):
+                places = [at + stream * run + i for stream in range(_STREAMS) for i in range(0, each_turn, lanes)]
+                piece += widened(pairwise([terms[Span(place, lanes)] for place in places]), F64)
             for span in spans(count - whole, lanes, start=whole):
                 piece += widened(terms[span].to(F64) * shrink, F64)
             total += piece
