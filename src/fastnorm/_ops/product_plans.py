@@ -31,7 +31,9 @@ _BLOCK_BYTES = target.L2_BYTES // 2 if target.L2_BYTES >= 1 << 20 else 1 << 20
 _WAY_BYTES = 4096  # addresses this far apart share a set of the first-level cache
 _SPREAD_COLUMNS = 96  # the least that repay moving the rows of a to different sets
 _SMALL_BYTES = 16 << 10  # half of a first-level cache
-_READ_COST, _PACK_COST, _UNIT_COST = 1, 24, 64  # for each k, in multiply-adds: of an element, and of a unit
+_READ_COST, _PACK_COST, _UNIT_COST = 2, 24, 16  # for each k, in multiply-adds: of an element, and of a unit
+_ROW_COST = 400  # of a unit that starts a new run of memory with each k
+_BALANCE_PRICE = 0.02  # the share of time to give for smaller units, which a faster core can take from a slower
 _MANY_ROWS = 96  # fewer use a block of b before it leaves the second-level cache, and widen a weight in registers
 _LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
 _MOST_ROWS = 512  # for which sums in scratch stay in cache
@@ -153,13 +155,14 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
 def _shared_out(job: Product, others: int, team: int) -> Product:
     """The job with blocks no larger than its own, such that the team ends soonest."""
     rows, columns = job.rows, job.columns
+    start = _ROW_COST if job.b.step == 1 and not job.b_panel_stride else _UNIT_COST
 
     def cost(block: tuple[int, int]) -> float:
-        """Each unit also reads its rows of a and its columns of b, and perhaps packs them: few large ones are best."""
+        """Each unit also reads its rows of a and its columns of b, and perhaps packs them."""
         units = others * ceil_div(rows, block[0]) * ceil_div(columns, block[1])
         height, span = min(block[0], rows), min(block[1], columns)
         reads = (_READ_COST + _PACK_COST * job.packs_a) * height + (_READ_COST + _PACK_COST * job.packs_b) * span
-        return ceil_div(units, team) * (height * span + reads + _UNIT_COST)
+        return ceil_div(units, team) * (height * span + reads + start)
 
     def choices(count: int, most: int, multiple: int) -> list[int]:
         fewest = ceil_div(count, most)
@@ -170,7 +173,9 @@ def _shared_out(job: Product, others: int, team: int) -> Product:
         choices(rows, job.block_rows, tile.ROWS),
         choices(columns, job.block_columns, panel_width(job.out.element)),
     )
-    block_rows, block_columns = min(itertools.product(heights, spans), key=cost)
+    costs = {block: cost(block) for block in itertools.product(heights, spans)}
+    affordable = [block for block in costs if costs[block] <= min(costs.values()) * (1 + _BALANCE_PRICE)]
+    block_rows, block_columns = min(affordable, key=math.prod)
     return job._replace(block_rows=block_rows, block_columns=block_columns)
 
 
