@@ -62,7 +62,7 @@ def main() -> None:
     """Run the command."""
     parser = report.command_line(__doc__)
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
-    parser.add_argument("--rounds", type=int, default=3, help="turns of each library, of which its best counts")
+    parser.add_argument("--rounds", type=int, default=8, help="turns of each library, of which its best counts")
     args = parser.parse_args()
     families = report.selection(parser, args.families, FAMILIES)
     try:

@@ -114,7 +114,7 @@ def main() -> None:
     """Run the command."""
     parser = report.command_line(__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--rounds", type=int, default=4, help="turns of each library, of which its best counts")
+    parser.add_argument("--rounds", type=int, default=8, help="turns of each library, of which its best counts")
     args = parser.parse_args()
 
     rows = []

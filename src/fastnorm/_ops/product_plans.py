@@ -166,7 +166,7 @@ def _shared_out(job: Product, others: int, team: int) -> Product:
 
     def choices(count: int, most: int, multiple: int) -> list[int]:
         fewest = ceil_div(count, most)
-        counts = [fewest, *(round_up(fewest, team) << power for power in range(4 if team > 1 else 0))]
+        counts = [fewest, *(round_up(fewest * halves // 2, team) for halves in (2, 3, 4, 8, 16) if team > 1)]
         return list(dict.fromkeys(round_up(ceil_div(count, blocks), multiple) for blocks in counts))
 
     heights, spans = (
@@ -194,7 +194,8 @@ def _route(factors: Factors, wide: Element) -> _Route:
     block_depth, is_large = even_block(depth, DEPTH), depth * columns * b.element.size > _DIRECT_BYTES
     most_columns = (_BLOCK_BYTES if rows > _MANY_ROWS else target.L2_BYTES // 2) // (DEPTH * wide.size)
     if factors.b_panel_stride:
-        most_columns = max(width, target.L2_BYTES // 4 // (DEPTH * wide.size))
+        share = 8 if _LOOK_AHEAD_ROWS <= rows <= STRIP else 4  # of the cache, which the next block may need too
+        most_columns = max(width, target.L2_BYTES // share // (DEPTH * wide.size))
         return _Route(block_depth, most_columns, b.element is not wide and rows > _MANY_ROWS, 32 * width)
     aliases = b.strides[-2] * b.element.size % (_WAY_BYTES // 2) == 0
     is_reused = rows > (_ALIASED_ROWS if aliases else _FEW_ROWS)

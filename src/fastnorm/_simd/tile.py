@@ -143,9 +143,11 @@ class _Tile:
     def prefetch(self, c: Block) -> None:
         """Ask for the tile's part of c, which then arrives while the sums are made."""
         line, width = CACHE_LINE // c.data.element.size, len(self._columns) * c.data.element.lanes
-        for i in range(len(self._sums)):
+        address = Var(c.data.opaque().address)  # or these addresses would hold registers until the store
+        for _ in self._sums:
+            row = advance(address, c.data.element, c.row_stride)
             for j in range(width - 1, -1, -line):  # from the end, since the last tile left the first line cached
-                c.at(i, j).data.prefetch()
+                row.prefetch(j)
 
     def add(self, addend: Block) -> None:
         for i, span, total in self._each():
