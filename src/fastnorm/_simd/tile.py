@@ -10,10 +10,11 @@ from typing import NamedTuple
 from fastnorm._runtime import target
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import loop, repeat_while, switch, when
-from fastnorm._simd.element import BFLOAT16_PAIR, Element
+from fastnorm._simd.element import BFLOAT16, BFLOAT16_PAIR, FLOAT32, Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Data, Pointer, Span, advance, keep_order
-from fastnorm._simd.value import Int, Value, Var, call_llvm, ceil_div, constant, fma, minimum, select
+from fastnorm._simd.shuffle import interleave, split
+from fastnorm._simd.value import I32, Int, Value, Var, call_llvm, ceil_div, constant, fma, minimum, select
 
 # Two FMA units of latency 4 need 8 independent sums. 6 rows of 2 vectors leave 4 of 16 registers for the operands,
 # and 6 rows of 4 leave 8 of 32.
@@ -85,6 +86,9 @@ class _Tile:
         self._kind, self._width = element.kind, panel_width(element)
         self._sums = [[Var(constant(0, element.kind, span.lanes)) for span in columns] for _ in range(rows)]
         self._a_rows = [(a.data + i * a.row_stride).opaque() for i in range(rows)]
+        # A register of bfloat16 widens into its even and its odd columns by a shift and a mask, with no shuffle.
+        is_whole = len(columns) % 2 == 0 and columns[-1].count is None
+        self._by_parity = b.data.element is BFLOAT16 and element is FLOAT32 and is_whole
         self._wanted = None if b.ahead is None else Var((b.data + b.ahead).address)
 
     def _b_row(self, k: Int) -> Pointer:
@@ -94,12 +98,16 @@ class _Tile:
         """sums += a[:, k] * b[k, :]"""
         in_pairs, rights = b_row.element is BFLOAT16_PAIR, []
         wanted = None if self._wanted is None else advance(self._wanted, b_row.element, self._pace)
-        for span in self._columns:
+        for index, span in enumerate(self._columns):
             panel, within = divmod(span.at, self._width)
             in_b = span._replace(at=panel * self._b.panel_stride + within)
             if wanted and span.count is None and within * b_row.element.size % CACHE_LINE == 0:
                 wanted.prefetch(in_b.at)
-            rights.append(b_row[in_b] if in_pairs else b_row[in_b].to(self._kind))
+            if not self._by_parity:
+                rights.append(b_row[in_b] if in_pairs else b_row[in_b].to(self._kind))
+            elif index % 2 == 0:
+                words = b_row.stored(in_b._replace(lanes=2 * span.lanes)).view(I32)
+                rights += [(words << 16).view(self._kind), (words & -0x10000).view(self._kind)]
         for left, sums in zip(lefts, self._sums, strict=True):
             scalar = left[0]
             for right, total in zip(rights, sums, strict=True):
@@ -134,6 +142,10 @@ class _Tile:
                     self._add_unrolled(done.get(), along_k, turn)
         for k in loop(done.get(), depth):
             self._add_term([row + k * a.step for row in self._a_rows], self._b_row(k))
+        for sums in self._sums if self._by_parity else ():
+            for even, odd in zip(sums[::2], sums[1::2], strict=True):
+                for total, ordered in zip((even, odd), split(interleave(even, odd), even.lanes), strict=True):
+                    total.set(ordered)
 
     def _each(self) -> Iterator[tuple[int, Span, Var]]:
         for i, sums in enumerate(self._sums):
