@@ -171,7 +171,7 @@ def _shared_out(job: Product, others: int, team: int) -> Product:
 
     heights, spans = (
         choices(rows, job.block_rows, tile.ROWS),
-        choices(columns, job.block_columns, panel_width(job.out.element)),
+        choices(columns, job.block_columns, tile.panels_of(rows) * panel_width(job.out.element)),
     )
     costs = {block: cost(block) for block in itertools.product(heights, spans)}
     affordable = [block for block in costs if costs[block] <= min(costs.values()) * (1 + _BALANCE_PRICE)]
@@ -194,7 +194,8 @@ def _route(factors: Factors, wide: Element) -> _Route:
     block_depth, is_large = even_block(depth, DEPTH), depth * columns * b.element.size > _DIRECT_BYTES
     most_columns = (_BLOCK_BYTES if rows > _MANY_ROWS else target.L2_BYTES // 2) // (DEPTH * wide.size)
     if factors.b_panel_stride:
-        share = 8 if _LOOK_AHEAD_ROWS <= rows <= STRIP else 4  # of the cache, which the next block may need too
+        # One row streams best down a single tile's panels, and looking ahead needs room for a second block.
+        share = 8 if rows == 1 or _LOOK_AHEAD_ROWS <= rows <= STRIP else 4
         most_columns = max(width, target.L2_BYTES // share // (DEPTH * wide.size))
         return _Route(block_depth, most_columns, b.element is not wide and rows > _MANY_ROWS, 32 * width)
     aliases = b.strides[-2] * b.element.size % (_WAY_BYTES // 2) == 0

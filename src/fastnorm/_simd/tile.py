@@ -33,6 +33,11 @@ def panel_width(element: Element) -> int:
     return vectors() * element.lanes
 
 
+def panels_of(rows: int) -> int:
+    """The panels that a tile of this height takes at once: a low one needs several, to have enough sums."""
+    return int(ceil_div(_ENOUGH_SUMS, rows * vectors()))
+
+
 class Left(NamedTuple):
     """a[i, k] = data[i * row_stride + k * step]"""
 
@@ -182,10 +187,10 @@ def _row_tiles(rows: Int) -> Iterator[tuple[Value, int]]:
 
 
 def _column_tiles(columns: Int, height: int, element: Element, padded: bool) -> Iterator[tuple[Value, list[Span]]]:
-    """The first column and the vectors of each tile. Few rows take several panels, to have enough sums."""
+    """The first column and the vectors of each tile."""
     lanes, first = element.lanes, Var(0)
     columns = ceil_div(columns, lanes) * lanes if padded else columns
-    wide = ceil_div(_ENOUGH_SUMS, height * vectors()) * vectors()
+    wide = panels_of(height) * vectors()
     for count in sorted({wide, vectors()}, reverse=True):
         with repeat_while(lambda: first + count * lanes <= columns):
             yield first.get(), [Span(j * lanes, lanes) for j in range(count)]
