@@ -4,6 +4,7 @@ The adapters are read as source, so that the page is the same whether or not PyT
 """
 
 import ast
+import importlib.util
 import inspect
 import re
 from collections.abc import Iterator
@@ -75,7 +76,7 @@ def _public(name: str) -> Iterator[str]:
 
 
 def _module(name: str, with_members: bool) -> Iterator[str]:
-    tree = ast.parse(Path(fastnorm.__file__).with_name(f"{name}.py").read_text(encoding="utf-8"))
+    tree = ast.parse(Path(importlib.util.find_spec(f"fastnorm.{name}").origin).read_text(encoding="utf-8"))
     yield f"## fastnorm.{name}"
     yield from _docstring(ast.get_docstring(tree))
     for node in ast.walk(tree):

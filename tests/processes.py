@@ -1,5 +1,6 @@
 """Run code in a new interpreter, so that a crash or a hang is one failed test, and a first call is really the first."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -37,4 +38,6 @@ def run_python(*arguments, env=None, status=0):
 def run_alone(function, *arguments, env=None):
     """Call a test module's function in a new interpreter, and return what it printed. The arguments are literals."""
     module = function.__module__
-    return run_python("-c", f"import {module}; {module}.{function.__name__}(*{arguments!r})", env=env)
+    folder = str(Path(inspect.getfile(function)).parent)
+    code = f"import sys; sys.path.append({folder!r}); import {module}; {module}.{function.__name__}(*{arguments!r})"
+    return run_python("-c", code, env=env)

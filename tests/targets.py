@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from fastnorm._ops import operation
+from fastnorm._ops.gemm import tile
+from fastnorm._plan import operation
 from fastnorm._runtime import target
-from fastnorm._simd import tile
 from fastnorm._simd.value import F32, fma, select
 
 STAND_INS = {"avx512": target.AVX512, "avx512-bf16": target.AVX512_BF16, "neon": target.NEON}

@@ -1,14 +1,14 @@
 """Fast CPU kernels for neural networks behind a NumPy-style API, compiled by Numba."""
 
 from fastnorm import reference as reference
-from fastnorm._ops import overloads as _overloads  # noqa: F401
-from fastnorm._ops.activation import gelu, silu, softmax, swiglu
-from fastnorm._ops.attention import attention
-from fastnorm._ops.conv import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
-from fastnorm._ops.dropout import dropout, dropout_backward, pack_mask, unpack_mask
-from fastnorm._ops.linear import linear
-from fastnorm._ops.matmul import matmul, matmul_backward
-from fastnorm._ops.norm import (
+from fastnorm._ops.attention.api import attention, rope
+from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
+from fastnorm._ops.dropout.api import dropout, dropout_backward, pack_mask, unpack_mask
+from fastnorm._ops.elementwise.api import gelu, silu, swiglu
+from fastnorm._ops.gemm.api import linear, matmul, matmul_backward
+from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_weight
+from fastnorm._ops.njit import api as _njit  # noqa: F401
+from fastnorm._ops.norm.api import (
     add_layer_norm,
     add_rms_norm,
     deep_norm,
@@ -19,9 +19,8 @@ from fastnorm._ops.norm import (
     rms_norm,
     rms_norm_backward,
 )
-from fastnorm._ops.packed_weight import PackedWeight, pack_weight
-from fastnorm._ops.reduce import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
-from fastnorm._ops.rope import rope
+from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
+from fastnorm._ops.softmax.api import softmax
 from fastnorm._ops.warmup import warmup
 from fastnorm._runtime.config import VERSION as _VERSION
 from fastnorm._runtime.config import show_config

@@ -1,1 +1,1 @@
-"""The public functions, one family to a file: documentation, checks, layout and the choice of kernel."""
+"""One folder for each family of operations: its public functions, planners, kernels and examples."""

@@ -6,14 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops import activation, attention, conv, dropout, linear, matmul, norm, reduce, rope
-from fastnorm._ops.operand import Operand
-from fastnorm._ops.operation import operation
-from fastnorm._ops.packed_weight import pack_weight
-from fastnorm._ops.plan import Plan
-from fastnorm._ops.steps import copy
-from fastnorm._ops.summation import sum_into
+from fastnorm._ops.attention.api import attention, rope
+from fastnorm._ops.common.copy_plan import copy
+from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
+from fastnorm._ops.dropout.api import dropout, dropout_backward
+from fastnorm._ops.elementwise.api import swiglu
+from fastnorm._ops.gemm.api import linear, matmul, matmul_backward
+from fastnorm._ops.gemm.packed_weight import pack_weight
+from fastnorm._ops.norm.api import (
+    add_layer_norm,
+    add_rms_norm,
+    deep_norm,
+    deep_norm_backward,
+    group_norm,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
+from fastnorm._ops.reduce.api import mean, sum
+from fastnorm._ops.reduce.sum_plan import sum_into
+from fastnorm._ops.softmax.api import softmax
+from fastnorm._plan.operand import Operand
+from fastnorm._plan.operation import operation
+from fastnorm._plan.plan import Plan
 from fastnorm._simd.element import FLOAT64, FLOATS
+from fastnorm._simd.math import gelu, silu
 
 Ones = Callable[..., np.ndarray]  # makes an array of one type from its sizes
 Calls = Callable[[Ones, Ones], Any]  # given the data's type and the weights'
@@ -37,8 +55,8 @@ def _norm_backward(function: Callable[..., Any], arrays: int, **options: Any) ->
 
 def _matmul(x: Ones, w: Ones) -> None:
     for rows, depth, columns in (*_PRODUCTS, (16, _LONG, 1), (2, 4, 1)):
-        matmul.matmul(x(rows, depth), w(depth, columns))
-        matmul.matmul(x(rows, depth), w(columns, depth).T)
+        matmul(x(rows, depth), w(depth, columns))
+        matmul(x(rows, depth), w(columns, depth).T)
 
 
 def _matmul_backward(x: Ones, w: Ones) -> None:
@@ -49,25 +67,25 @@ def _matmul_backward(x: Ones, w: Ones) -> None:
             w(columns, depth) if b_transposed else w(depth, columns),
         )
         options: dict[str, Any] = {"transpose_a": a_transposed, "transpose_b": b_transposed}
-        dy = matmul.matmul(a, b, **options)
+        dy = matmul(a, b, **options)
         for layout in dy, np.asfortranarray(dy):
-            matmul.matmul_backward(layout, a, b, **options)
+            matmul_backward(layout, a, b, **options)
 
 
 def _linear(x: Ones, w: Ones) -> None:
     for weight in w(2, _LONG), w(_LONG, 2).T, pack_weight(w(2, _LONG)):
         for rows in 2, 16:
-            linear.linear(x(rows, _LONG), weight)
+            linear(x(rows, _LONG), weight)
 
 
 def _attention(x: Ones, w: Ones) -> None:
     for queries, mask, keys in itertools.product((1, 8), (None, w(2)), (x(2, 2), w(2, 2))):
-        attention.attention(x(queries, 2), keys, keys, mask=mask)
+        attention(x(queries, 2), keys, keys, mask=mask)
 
 
 def _dropout_backward(x: Ones, w: Ones) -> None:
     for mask in np.ones(16, np.bool_), np.ones(4, np.uint8)[::2]:
-        dropout.dropout_backward(x(16), mask, 2)
+        dropout_backward(x(16), mask, 2)
 
 
 def _convolution(function: Callable[..., Any], arrays: int) -> Calls:
@@ -80,31 +98,31 @@ def _nothing(x: Ones, w: Ones) -> None:
 
 
 _CALLS: dict[str, Calls] = {
-    "layer_norm": _norm(norm.layer_norm, 1),
-    "rms_norm": _norm(norm.rms_norm, 1),
-    "deep_norm": _norm(norm.deep_norm, 2, alpha=1),
-    "layer_norm_backward": _norm_backward(norm.layer_norm_backward, 2),
-    "rms_norm_backward": _norm_backward(norm.rms_norm_backward, 2),
-    "deep_norm_backward": _norm_backward(norm.deep_norm_backward, 3, alpha=1),
-    "add_layer_norm": lambda x, w: [norm.add_layer_norm(x(size), w(size)) for size in (2, _LONG)],
-    "add_rms_norm": lambda x, w: [norm.add_rms_norm(x(size), w(size)) for size in (2, _LONG)],
-    "group_norm": lambda x, w: norm.group_norm(x(1, 2), 1),
+    "layer_norm": _norm(layer_norm, 1),
+    "rms_norm": _norm(rms_norm, 1),
+    "deep_norm": _norm(deep_norm, 2, alpha=1),
+    "layer_norm_backward": _norm_backward(layer_norm_backward, 2),
+    "rms_norm_backward": _norm_backward(rms_norm_backward, 2),
+    "deep_norm_backward": _norm_backward(deep_norm_backward, 3, alpha=1),
+    "add_layer_norm": lambda x, w: [add_layer_norm(x(size), w(size)) for size in (2, _LONG)],
+    "add_rms_norm": lambda x, w: [add_rms_norm(x(size), w(size)) for size in (2, _LONG)],
+    "group_norm": lambda x, w: group_norm(x(1, 2), 1),
     "matmul": _matmul,
     "matmul_backward": _matmul_backward,
     "linear": _linear,
-    "conv_transpose3d": _convolution(conv.conv_transpose3d, 1),
-    "conv_transpose3d_backward": _convolution(conv.conv_transpose3d_backward, 2),
-    "conv3d": _convolution(conv.conv3d, 1),
-    "conv3d_backward": _convolution(conv.conv3d_backward, 2),
-    "dropout": lambda x, w: dropout.dropout(x(2)),
+    "conv_transpose3d": _convolution(conv_transpose3d, 1),
+    "conv_transpose3d_backward": _convolution(conv_transpose3d_backward, 2),
+    "conv3d": _convolution(conv3d, 1),
+    "conv3d_backward": _convolution(conv3d_backward, 2),
+    "dropout": lambda x, w: dropout(x(2)),
     "dropout_backward": _dropout_backward,
-    "sum": lambda x, w: reduce.sum(x(2)),
-    "mean": lambda x, w: reduce.mean(x(2)),
-    "softmax": _norm(activation.softmax, 1),
-    "gelu": lambda x, w: [activation.gelu(x(2), approximate=name) for name in ("none", "tanh")],
-    "silu": lambda x, w: activation.silu(x(2)),
-    "swiglu": lambda x, w: activation.swiglu(x(2), x(2)),
-    "rope": lambda x, w: rope.rope(x(2), w(1), w(1)),
+    "sum": lambda x, w: sum(x(2)),
+    "mean": lambda x, w: mean(x(2)),
+    "softmax": _norm(softmax, 1),
+    "gelu": lambda x, w: [gelu(x(2), approximate=name) for name in ("none", "tanh")],
+    "silu": lambda x, w: silu(x(2)),
+    "swiglu": lambda x, w: swiglu(x(2), x(2)),
+    "rope": lambda x, w: rope(x(2), w(1), w(1)),
     "attention": _attention,
     **dict.fromkeys(["sum_backward", "mean_backward", "broadcast_to", "broadcast_to_backward"], _nothing),
     **dict.fromkeys(["pack_mask", "unpack_mask", "pack_weight"], _nothing),

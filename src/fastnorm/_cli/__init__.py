@@ -1,0 +1,1 @@
+"""The demo and warm-up commands, on the public names and the families' examples."""

@@ -1,0 +1,203 @@
+"""Attention for many queries. A unit is one block of one head's queries.
+
+Everything is transposed, with a query in each lane: scores = k @ q.T and sums = v.T @ weights. The tile then reads k
+and v where they lie, and the online softmax needs no sum or maximum across lanes.
+"""
+
+from typing import NamedTuple
+
+from fastnorm._ops.attention.heads import HIDDEN, Attention, add_seen_values, masked
+from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
+from fastnorm._ops.common.rows import fill
+from fastnorm._ops.gemm import tile
+from fastnorm._ops.gemm.tile import Left, Right
+from fastnorm._ops.softmax.forward import finite_peak, share
+from fastnorm._simd.control import blocks, cases, loop, repeat_while, when
+from fastnorm._simd.element import Element
+from fastnorm._simd.math import exp_nonpositive
+from fastnorm._simd.memory import Pointer, Scratch, Span, padded, spans
+from fastnorm._simd.shuffle import any_lane, from_lanes, iota
+from fastnorm._simd.value import (
+    I32,
+    Int,
+    Value,
+    Var,
+    ceil_div,
+    clamp,
+    constant,
+    fma,
+    is_finite,
+    maximum,
+    minimum,
+    select,
+)
+
+KEYS = 16 * tile.ROWS  # of a block, whose scores stay in the first-level cache
+
+
+def block_queries(element: Element) -> int:
+    return max(32, panel_width(element))
+
+
+def scratch_pieces(job: Attention) -> list[tuple[Element, Int]]:
+    """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
+    wide = job.out.data.element.wide
+    lanes = block_queries(wide)
+    counts = (
+        job.depth * lanes,
+        KEYS * lanes,
+        KEYS * lanes,
+        job.width * lanes,
+        lanes,
+        lanes,
+        KEYS * padded(job.depth + job.width, wide),
+    )
+    return [(wide, count) for count in counts]
+
+
+class _State(NamedTuple):
+    q: Block
+    scores: Block
+    weights: Block
+    sums: Block
+    peaks: Pointer
+    totals: Pointer
+    rows: Block
+
+
+class _Queries(NamedTuple):
+    head: Value
+    first: Value
+    count: Int
+
+
+def _right(block: Block) -> Right:
+    return Right(*block, panel_width(block.data.element), padded=True)
+
+
+def _widened(rows: View, count: Int, columns: Int, buffer: Block) -> View:
+    if rows.data.element is buffer.data.element:
+        return rows
+    pack(count, columns, rows, Panels.plain(buffer))
+    return View(*buffer, constant(1, count.kind))
+
+
+def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
+    """Down one column, with the last row in the spare lanes."""
+    return from_lanes([mask.at(minimum(count - 1, lane)).data[0] for lane in range(lanes)])
+
+
+def _hide(job: Attention, queries: _Queries, first_key: Int, keys: Int, scores: Block) -> None:
+    lanes = scores.data.element.lanes
+    for at, count in blocks(0, queries.count, lanes):
+        span, first_query = Span(at, lanes), queries.first + at
+        with when(job.allowed.data.present | job.added.data.present):
+            masks = [mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)]
+            for is_shared in cases((job.allowed.row_stride | job.added.row_stride) == 0):
+                for key in loop(keys):
+                    row, columns = scores.at(key).data, [mask.at(0, key) for mask in masks]
+                    row[span] = masked(
+                        job,
+                        row[span],
+                        lambda i: columns[i].data[0] if is_shared else _mask_lanes(columns[i], count, lanes),
+                    )
+        seen = first_query + job.lead - first_key  # by the first lane
+        for key in loop(maximum(seen, 0), keys):
+            is_seen = iota(lanes) > minimum(key - seen, lanes).to(I32)
+            scores.at(key).data[span] = select(is_seen, scores.at(key).data[span], HIDDEN)
+
+
+def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value) -> None:
+    """Turn scores into weights relative to the new peak, and bring the earlier totals and sums to it too."""
+    lanes = 2 * state.peaks.element.lanes
+    for at in loop(0, queries, lanes):
+        span = Span(at, lanes)
+        highest = [Var(state.peaks[span]) for _ in range(2)]
+        for key in loop(0, keys, 2):
+            for turn, high in enumerate(highest):
+                high.set(maximum(high, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
+        peak, total = finite_peak(maximum(*highest)), Var(constant(0, highest[0].kind, lanes))
+        for key in loop(keys):
+            weight = state.weights.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
+            total += weight
+        decay = exp_nonpositive(state.peaks[span] - peak)
+        state.peaks[span], state.totals[span] = peak, fma(state.totals[span], decay, total)
+        with when(~is_first & any_lane(span._replace(count=minimum(queries - at, lanes)).keep(decay, 1) != 1)):
+            for column in loop(width):
+                state.sums.at(column).data[span] *= decay
+
+
+def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful: Value) -> None:
+    lanes = state.sums.row_stride
+    # Only the careful way needs the scores again; otherwise the weights overwrite them, to spare the cache.
+    state = state._replace(weights=Block(state.weights.data.where(is_careful, state.scores.data), lanes))
+    fill(state.peaks, lanes, HIDDEN)
+    fill(state.totals, lanes)
+    fill(state.sums.data, job.width * lanes)
+    k, v = job.k.view(queries.head), job.v.view(queries.head)
+    for first, keys in blocks(0, clamp(queries.first + queries.count - 1 + job.lead, 0, job.keys), KEYS):
+        rows = _widened(k.at(first), keys, job.depth, state.rows)
+        tile.multiply(
+            keys,
+            queries.count,
+            job.depth,
+            Left(*rows),
+            _right(state.q),
+            state.scores,
+            Block(Pointer.null(rows.data.element), 0),
+        )
+        _hide(job, queries, first, keys, state.scores)
+        _soften(state, queries.count, keys, job.width, first == 0)
+        rows = _widened(v.at(first), keys, job.width, state.rows)
+        for careful in cases(is_careful):
+            if careful:
+                factors = rows.transposed, state.weights
+                add_seen_values(job.width, queries.count, keys, *factors, state.sums, state.scores.data, False)
+            else:
+                tile.multiply(
+                    job.width,
+                    queries.count,
+                    keys,
+                    Left(*rows.transposed),
+                    _right(state.weights),
+                    state.sums,
+                    state.sums,
+                )
+
+
+def _divide(state: _State, queries: Int, width: Int) -> Value:
+    """Finish the sums, and return whether all are finite."""
+    lanes, is_spoiled = state.totals.element.lanes, Var(False)
+    for at, count in blocks(0, queries, lanes):
+        span, factor = Span(at, lanes), share(state.totals[Span(at, lanes)])
+        witness = Var(constant(0, factor.kind, lanes))
+        for column in loop(width):
+            value = state.sums.at(column).data[span] = state.sums.at(column).data[span] * factor
+            witness += value
+        is_spoiled.set(is_spoiled | any_lane(~is_finite(Span(at, lanes, count).keep(witness))))
+    return ~is_spoiled
+
+
+def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
+    wide = job.out.data.element.wide
+    q, scores, weights, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
+    lanes = block_queries(wide)
+    widened = Block(rows, padded(job.depth + job.width, wide))
+    state = _State._make([*(Block(data, lanes) for data in (q, scores, weights, sums)), peaks, totals, widened])
+    fill(scores, KEYS * lanes)
+    for unit in loop(start, stop):
+        head, block = divmod(unit, ceil_div(job.queries, lanes))
+        queries = _Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
+        pack(job.depth, queries.count, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
+        for at in loop(0, job.depth * lanes, wide.lanes):
+            q[Span(at, wide.lanes)] *= job.scale.to(wide.kind)
+        attempts, is_done = Var(0), Var(False)
+        with repeat_while(lambda: ~is_done):
+            _sum_over_keys(job, queries, state, is_careful=attempts == 1)
+            is_done.set(_divide(state, queries.count, job.width) | (attempts == 1))
+            attempts += 1
+        pack(queries.count, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
+        out = job.out.view(head).at(queries.first)
+        for query in loop(queries.count):
+            for span in spans(job.width, wide.lanes):
+                out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]

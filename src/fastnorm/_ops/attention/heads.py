@@ -1,0 +1,76 @@
+"""What the two attention kernels share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import Block, View
+from fastnorm._ops.common.rows import Walk
+from fastnorm._simd.control import loop, when
+from fastnorm._simd.element import LARGEST
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer, spans
+from fastnorm._simd.value import Float, Int, Value, Var, clamp, is_finite, select
+
+HIDDEN = float("-inf")
+
+
+class Heads(NamedTuple):
+    """A matrix for each query head of each sample. A key head that serves several has a stride of 0 among them."""
+
+    data: Data
+    walk: Walk
+    row_stride: Int
+    step: Int
+
+    def view(self, head: Int) -> View:
+        return View(self.data + self.walk.offset(head), self.row_stride, self.step)
+
+
+class Attention(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+    allowed: Heads  # a bool mask; null if absent, like the next
+    added: Heads
+    out: Heads  # with contiguous rows
+    queries: Int
+    keys: Int
+    depth: Int  # of q and k
+    width: Int  # of v and out
+    lead: Int  # query i sees the keys before i + lead
+    scale: Float
+
+
+def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value:
+    """`read` loads from the bool mask (0) or the additive one (1). A hidden key scores -inf, even if it holds NaN."""
+    result = Var(scores)
+    with when(job.allowed.data.present):
+        result.set(select(read(0) != 0, scores, HIDDEN))
+    with when(job.added.data.present):
+        given = read(1)
+        term = given.to(scores.kind)
+        if given.kind != term.kind:  # a finite number must not round to -inf, and so come to hide its key
+            term = select(is_finite(given), clamp(term, -LARGEST[term.kind], LARGEST[term.kind]), term)
+        result.set(select(term == HIDDEN, term, scores + term))
+    return result.get()
+
+
+@outlined
+def add_seen_values(
+    rows: Int, columns: Int, keys: Int, a: View, b: Block, sums: Block, scores: Pointer, a_weighs: bool
+) -> None:
+    """sums += a @ b, leaving out hidden keys. The slower way, for when one of their values may be inf or NaN.
+
+    `scores` is laid out like the weights. It tells a hidden key from one whose weight has merely underflowed.
+    """
+    kind = sums.data.element.kind
+    for row in loop(rows):
+        for span in spans(columns, sums.data.element.lanes):
+            total = Var(sums.at(row).data[span])
+            for key in loop(keys):
+                left, right = a.at(row, key).data[0].to(kind), b.at(key).data[span].to(kind)
+                score = (
+                    a._replace(data=scores).at(row, key).data[0] if a_weighs else scores[span.moved(key * b.row_stride)]
+                )
+                total += select(score != HIDDEN, left * right, 0)
+            sums.at(row).data[span] = total

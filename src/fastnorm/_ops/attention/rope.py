@@ -1,0 +1,43 @@
+"""Rotary position embedding: (a, b) becomes (a cos - b sin, b cos + a sin). A unit is a row."""
+
+from typing import NamedTuple
+
+from fastnorm._ops.common.rows import Rows, Walk
+from fastnorm._simd.control import cases, loop
+from fastnorm._simd.memory import Data, Scratch, Span, spans
+from fastnorm._simd.shuffle import every_other, interleave
+from fastnorm._simd.value import Int, fma
+
+
+class Rope(NamedTuple):
+    x: Rows
+    cos: Rows
+    sin: Rows
+    pairs: Int
+    interleaved: Int
+    out: Data
+    out_walk: Walk
+
+
+def rotate(job: Rope, start: Int, stop: Int, scratch: Scratch) -> None:
+    kind, lanes = job.out.element.kind, job.out.element.lanes
+    sources = (job.x, 2 * job.pairs), (job.cos, job.pairs), (job.sin, job.pairs)
+    buffers = [source.buffer(scratch, count) for source, count in sources]
+    for interleaved in cases(job.interleaved != 0):
+        for row in loop(start, stop):
+            x, cosines, sines = (
+                source.row(row, n, buffer) for (source, n), buffer in zip(sources, buffers, strict=True)
+            )
+            out = job.out + job.out_walk.offset(row)
+            for span in spans(job.pairs, lanes):
+                both = Span(2 * span.at, 2 * lanes, None if span.count is None else 2 * span.count)
+                if interleaved:
+                    a, b = every_other(x[both], 0), every_other(x[both], 1)
+                else:
+                    a, b = x[span], x[span.moved(job.pairs)]
+                cos, sin = cosines[span].to(kind), sines[span].to(kind)
+                a, b = fma(a, cos, -(b * sin)), fma(b, cos, a * sin)
+                if interleaved:
+                    out[both] = interleave(a, b)
+                else:
+                    out[span], out[span.moved(job.pairs)] = a, b

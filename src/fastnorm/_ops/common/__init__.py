@@ -1,0 +1,1 @@
+"""What several families share: rows, lines, copies, the epilogue and split sums."""

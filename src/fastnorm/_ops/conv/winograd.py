@@ -1,0 +1,199 @@
+"""Kernels of 3 x 3 in depth and height, by Winograd's F(2, 3) on both: 16 products for 4 outputs instead of 36.
+
+Along one axis, with inputs d and weights g:
+
+    m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) * (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
+    y = (m0 + m1 + m2, m1 - m2 - m3)
+
+The width stays direct, so every transform adds whole vectors. Each output meets only the inputs that it depends on,
+and small integers stay exact. The differences can turn inf into NaN, so an output that is not finite is computed again
+directly. Here k runs through (channel, width tap).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import Block, panel_width
+from fastnorm._ops.conv.gather import Convolution, Reorder, sum_terms
+from fastnorm._ops.conv.output import write_line
+from fastnorm._simd.control import blocks, loop, switch, when
+from fastnorm._simd.element import Element
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded, spans
+from fastnorm._simd.shuffle import any_lane
+from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, minimum, round_up, select
+
+COPIES = 16 + 9  # of the weight's rows: the transformed taps, then the plain ones
+_STRETCH = 64  # positions of a line that are transformed at once, to stay in cache
+
+# Component i of the input's transform is d[first] + sign * d[second].
+_INPUT_TERMS = (0, 2, -1), (1, 2, 1), (2, 1, -1), (1, 3, -1)
+
+
+def _input_component(d: Sequence[Value], index: int) -> Value:
+    first, second, sign = _INPUT_TERMS[index]
+    return d[first] + d[second] if sign > 0 else d[first] - d[second]
+
+
+def _transform_taps(g: Sequence[Value]) -> list[Value]:
+    return [g[0], (g[0] + g[2] + g[1]) * 0.5, (g[0] + g[2] - g[1]) * 0.5, g[2]]
+
+
+class Transform(NamedTuple):
+    reorder: Reorder  # which places the plain taps
+    channels: Int
+    terms: Int
+
+
+def transform_weight(job: Transform, start: Int, stop: Int, scratch: Scratch) -> None:
+    """A unit is an output channel."""
+    out = job.reorder.out
+    for channel in loop(start, stop):
+        job.reorder.copy_row(channel)
+        copies = Block(out.at(channel).data, job.channels * out.row_stride)
+        for span in spans(job.terms, out.data.element.lanes):
+            rows = [_transform_taps([copies.at(16 + 3 * d + h).data[span] for h in range(3)]) for d in range(3)]
+            for j, column in enumerate(zip(*rows, strict=True)):
+                for i, value in enumerate(_transform_taps(column)):
+                    copies.at(4 * i + j).data[span] = value
+
+
+def stretch_stride(element: Element) -> int:
+    """From one line's stretch to the next, with room for the gap's slots."""
+    return int(padded(_STRETCH + element.lanes, element.wide))
+
+
+class Winograd(NamedTuple):
+    convolution: Convolution
+    depth_shift: Int  # of the first tap
+    planes: Data  # where in the slab each of a square's 4 planes starts
+    rows: Data  # and each of its 4 rows
+    width_run: Int  # from one to the next
+    terms: Int
+    slab_offsets: Data  # of each k
+    offsets: Data  # of each k among the transformed stretches
+
+    @property
+    def lines(self) -> Int:
+        return self.convolution.in_channels * self.convolution.slab.width.runs
+
+    def scratch_pieces(self) -> list[tuple[Element, Int]]:
+        """Those of any convolution, then 4 transformed inputs, and their 4 products."""
+        conv, wide = self.convolution, self.convolution.weight.data.element
+        stretches = 4 * stretch_stride(wide)
+        return [*conv.scratch_pieces(phases=4), (wide, self.lines * stretches), (wide, conv.chunk * stretches)]
+
+    def weight(self, copy: Int, channel: Int) -> Block:
+        conv = self.convolution
+        return conv.weight.at(copy * conv.groups * conv.out_channels + channel)
+
+
+class _Square(NamedTuple):
+    """One stretch of positions, each a square of outputs."""
+
+    start: Pointer  # in the slab
+    length: Value
+    first_plane: Value  # its index in the input
+
+    def has_plane(self, job: Winograd, plane: Int) -> Value:
+        index = self.first_plane + plane
+        return (index >= 0) & (index < job.convolution.slab.depth.size)
+
+
+@outlined
+def _transform_inputs(job: Winograd, square: _Square, i: Int, out: Block) -> None:
+    """The 4 height components of depth component i, for every line."""
+    conv, kind, lanes = job.convolution, out.data.element.kind, out.data.element.lanes
+    first, second, sign = Var(0), Var(0), Var(constant(0, kind))
+    for known in switch(i, range(4)):
+        for variable, value in zip((first, second, sign), _INPUT_TERMS[known], strict=True):
+            variable.set(value)
+    has_first, has_second = square.has_plane(job, first), square.has_plane(job, second)
+    rows = [job.rows[row] for row in range(4)]
+    for present in switch(has_first.to(i.kind) + 2 * has_second.to(i.kind), range(4)):
+        for line in loop(job.lines):
+            channel, run = divmod(line, conv.slab.width.runs)
+            start = square.start + (channel * conv.slab.pitch + run * job.width_run)
+            planes = start + job.planes[first], start + job.planes[second]
+            for at in loop(0, square.length + conv.tiling.gap, lanes):
+                for plane in planes:
+                    for row in rows[:2]:
+                        plane.prefetch(at + row + 2 * conv.slab.pitch)
+                zero = constant(0, kind, lanes)
+                d = [planes[0][Span(at + row, lanes)] if present & 1 else zero for row in rows]
+                if present & 2:
+                    d = [fma(planes[1][Span(at + row, lanes)], sign, value) for row, value in zip(rows, d, strict=True)]
+                for j in range(4):
+                    out.at(j * job.lines + line).data[Span(at, lanes)] = _input_component(d, j)
+
+
+@outlined
+def _add_outputs(i: Int, channels: Int, length: Int, products: Block, sums: Block) -> None:
+    """Add depth component i to the sums, whose rows are (plane, row of the square, channel)."""
+    lanes = sums.data.element.lanes
+    for known in switch(i, range(4)):
+        for channel in loop(channels):
+            for at in loop(0, length, lanes):
+                span = Span(at, lanes)
+                m = [products.at(j * channels + channel).data[span] for j in range(4)]
+                for row, value in enumerate((m[0] + m[1] + m[2], m[1] - m[2] - m[3])):
+                    near, far = (sums.at((2 * plane + row) * channels + channel).data for plane in range(2))
+                    if known < 3:
+                        near[span] = near[span] + value if known else value
+                    if known > 0:
+                        far[span] = far[span] - value if known > 1 else value
+
+
+@outlined
+def _repair(job: Winograd, square: _Square, channel: Int, channels: Int, sums: Block) -> None:
+    """Compute directly the sums that are not finite."""
+    kind, lanes = sums.data.element.kind, sums.data.element.lanes
+    for corner in loop(4):
+        for index in loop(channels):
+            row = sums.at(corner * channels + index).data
+            for at, count in blocks(0, square.length, lanes):
+                fast = row[Span(at, lanes)]
+                with when(any_lane(~is_finite(Span(at, lanes, count).keep(fast)))):
+                    total = Var(constant(0, kind, lanes))
+                    for tap in loop(9):
+                        plane, height = (corner >> 1) + tap // 3, (corner & 1) + tap % 3
+                        start = square.start + (job.planes[plane] + job.rows[height] + at)
+                        weights = job.weight(16 + tap, channel + index).data
+                        for k in loop(select(square.has_plane(job, plane), job.terms, 0)):
+                            total.set(fma(weights[k], start[Span(job.slab_offsets[k], lanes)], total))
+                    row[Span(at, lanes)] = select(is_finite(fast), fast, total)
+
+
+def _are_finite(rows: Int, count: Int, sums: Block) -> Value:
+    lanes, witness = sums.data.element.lanes, Var(False)
+    for at, width in blocks(0, count, lanes):
+        total = Var(constant(0, sums.data.element.kind, lanes))
+        for row in loop(0, rows, 4):
+            a, b, c, d = (sums.at(row + step).data[Span(at, lanes)] for step in range(4))
+            total += (a + b) + (c + d)
+        witness.set(witness | any_lane(~is_finite(Span(at, lanes, width).keep(total))))
+    return ~witness
+
+
+def convolve(job: Winograd, start: Int, stop: Int, scratch: Scratch) -> None:
+    conv = job.convolution
+    slab, table, buffer, *stretches = (scratch.take(*piece) for piece in job.scratch_pieces())
+    sums, (inputs, products) = Block(buffer, conv.line), (Block(p, stretch_stride(slab.element)) for p in stretches)
+    for box, channel, channels in conv.chunks(start, stop, slab, table):
+        length = box.size.height * conv.tiling.row - conv.tiling.gap
+        stretch = round_up(ceil_div(length, ceil_div(length, _STRETCH)), panel_width(slab.element))
+        for slot in loop(box.size.depth):
+            position = box.first.depth + slot
+            whole = _Square(slab + slot * conv.slab.plane, length, 2 * position + job.depth_shift)
+            for i in loop(4):
+                for at, count in blocks(0, length, minimum(stretch, _STRETCH)):
+                    _transform_inputs(job, whole._replace(start=whole.start + at, length=count), i, inputs)
+                    for j in loop(4):
+                        weight, patches = job.weight(4 * i + j, channel), inputs.at(j * job.lines).data
+                        sum_terms(weight, patches, job.offsets, job.terms, channels, count, products.at(j * channels))
+                    _add_outputs(i, channels, count, products, sums.at(0, at))
+            with when(~_are_finite(4 * channels, length, sums), likely=False):
+                _repair(job, whole, channel, channels, sums)
+            for corner in loop(2 * conv.out.depth.at(position)):
+                plane, phase = 2 * position + (corner >> 1), (corner & 1, 0)
+                write_line(conv.out, conv.tiling, box, plane, phase, channel, channels, sums.at(corner * channels))

@@ -1,0 +1,95 @@
+"""Dropout on packed masks: one bit for each element, the first in the lowest."""
+
+from typing import NamedTuple
+
+from fastnorm._ops.common.mapping import PIECE
+from fastnorm._ops.common.rows import Rows, pieces
+from fastnorm._simd.control import loop, repeat_while
+from fastnorm._simd.element import UINT32
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, output_spans
+from fastnorm._simd.random import philox
+from fastnorm._simd.shuffle import any_lane, from_bits, iota
+from fastnorm._simd.value import (
+    I32,
+    Float,
+    Int,
+    Value,
+    Var,
+    as_value,
+    ceil_div,
+    constant,
+    lanes_of,
+    maximum,
+    minimum,
+    select,
+)
+
+DRAWN_TOGETHER = 1024  # elements in a unit of `draw_mask`: whole vectors of words on every CPU
+
+
+class Draw(NamedTuple):
+    key: Data  # two words
+    threshold: Int  # p * 2**64
+    count: Int  # the bits past it are zero
+    mask: Data
+    words: Int  # the mask's length
+
+
+def draw_mask(job: Draw, start: Int, stop: Int, scratch: Scratch) -> None:
+    """Keep the elements whose random 64-bit fraction is at least p.
+
+    The 32 elements of a mask word compare at once, a binary digit at a time, highest first: random word d of that
+    mask word holds digit d of all 32. Each digit settles half of those still tied with p, so about 12 random bits
+    for each element give p to 64 bits. Stopping early changes nothing, so the mask is the same on every CPU.
+    """
+    lanes, key, mask = lanes_of(I32), [job.key[0], job.key[1]], job.mask.view(UINT32)
+    first, end = start * (DRAWN_TOGETHER // 32), minimum(stop * (DRAWN_TOGETHER // 32), job.words)
+    for at in loop(first, end, lanes):
+        below, tied = Var(constant(0, I32, lanes)), Var(constant(-1, I32, lanes))
+        digits, draw = Var(job.threshold), Var(0)
+        with repeat_while(lambda: (digits != 0) & any_lane(tied != 0)):
+            counter = [iota(lanes) + at.to(I32), *(word.to(I32).splat(lanes) for word in (at >> 32, draw, as_value(0)))]
+            for random in philox(counter, key):
+                digit = -(digits >> 63).to(I32)  # p's, in all 32 places
+                below.set(below | tied & ~random & digit)
+                tied.set(tied & ~(random ^ digit))
+                digits.set(digits << 1)
+            draw += 1
+        mask[Span(at, lanes, minimum(end - at, lanes))] = ~below
+    for word in loop(maximum(first, job.count // 32), end):
+        spare = select(word == job.count // 32, job.count % 32, 0).to(I32)
+        mask[word] = mask[word] & (1 << spare) - 1
+
+
+class Apply(NamedTuple):
+    x: Rows
+    width: Int
+    mask: Data
+    scale: Float
+    out: Data
+    streaming: Int
+
+
+def _bits(mask: Pointer, first: Value, span: Span) -> Value:
+    """The mask's bits for a span, reading no byte that holds none of them."""
+    at = first + span.at
+    shift, start = at & 7, mask + (at >> 3)
+    if span.count is None:
+        whole = start.view(UINT32)[0].to(at.kind)
+        return (whole | start[(shift + 31) >> 3].to(at.kind) << 32) >> shift
+    bits = Var(0)
+    for index in loop(ceil_div(shift + span.count, 8)):
+        bits.set(bits | start[index].to(at.kind) << 8 * index)
+    return bits >> shift
+
+
+def apply_mask(job: Apply, start: Int, stop: Int, scratch: Scratch) -> None:
+    """out = x * mask * scale. A unit is one element."""
+    kind = job.out.element.kind
+    buffer = job.x.buffer(scratch, PIECE)
+    for row, first, count in pieces(start, stop, job.width, select(job.x.step == 1, job.width, PIECE)):
+        x, flat = job.x.row(row, count, buffer, first), row * job.width + first
+        out = job.out + flat
+        for span in output_spans(out, count, 32, job.streaming):
+            out[span] = x[span] * select(from_bits(_bits(job.mask, flat, span), 32, kind), job.scale.to(kind), 0)
+    finish_streaming(job.streaming)

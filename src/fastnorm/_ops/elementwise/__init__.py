@@ -1,0 +1,1 @@
+"""Operations whose every output depends on the inputs at the same place."""

@@ -1,0 +1,1 @@
+"""Some of the operations inside a user's `@njit` function."""

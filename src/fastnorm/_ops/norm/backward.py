@@ -1,0 +1,157 @@
+"""The gradients of a norm, in one trip to memory.
+
+    h = (z - mean) * rstd        g = dy * weight        t = rstd * (g - h * mean(g * h))
+    dz = t - mean(t), or t for RMS        dweight = sum(dy * h)        dbias = sum(dy)
+
+A unit is a chunk of the grid's units, which leaves its own float64 sums of dweight and dbias.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastnorm._ops.common.lines import Band, Step, Strip
+from fastnorm._ops.common.rows import Rows, fill
+from fastnorm._ops.common.sites import Grid, Planes, Site, Sites
+from fastnorm._ops.norm.statistics import Formula, Source, Standardiser, given, measure
+from fastnorm._simd.control import Merged, blocks, cases, first_true, loop, when
+from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, padded, spans
+from fastnorm._simd.shuffle import fold
+from fastnorm._simd.value import F64, Int, Value, constant, fma, lanes_of, minimum, pairwise, select
+
+_UNITS_PER_FLUSH = 32  # summed in the working type before they move to float64
+
+
+class Backward(NamedTuple):
+    grid: Grid
+    formula: Formula
+    x: Rows | Planes
+    gx: Rows | Planes | None
+    dy: Rows | Planes
+    units: Int  # of the grid
+    chunk: Int
+    weight: Data  # every array from here on may be null
+    mean: Data
+    rstd: Data  # null asks for both statistics to be measured
+    dx: Data
+    dgx: Data
+    dweight: Data  # like dbias, a row for each chunk
+    dbias: Data
+    streaming: Int
+
+
+class _Line(NamedTuple):
+    source: Source
+    standardiser: Standardiser
+    dy: Strip
+    dx: Strip
+
+
+def _add_to(sums: Pointer, step: Step, terms: Sequence[Value], factors: Sequence[Value] | None = None) -> None:
+    """sums += terms * factors, at the step's parameter."""
+    place = step[0]
+    if place.row is not None:
+        sums[place.row] += fold(place.span.keep(terms[0] * factors[0] if factors else terms[0]))
+        return
+    whole = Span(place.span.at, place.span.lanes)
+    total = sums[whole]
+    for term, factor in zip(terms, factors or (), strict=False):
+        total = fma(term, factor, total)
+    sums[whole] = total if factors else total + pairwise(terms)
+
+
+def _project(job: Backward, line: _Line, dweight: Pointer, dbias: Pointer) -> tuple[Value, Value]:
+    """The first pass adds to dweight and dbias, and finds dz / rstd = g - level - h * slope."""
+    source, kind, centred = line.source, line.source.line.kind, job.formula.centred
+    wanted = line.dx.or_else((job.streaming == 0) & (job.grid.ahead != 0), source.x)
+
+    def terms(step: Step, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        weight, updated = job.weight.get(step[0].parameter, 1.0), []
+        hs, dys = [line.standardiser.read(source, place) for place in step], [line.dy.read(p).to(kind) for p in step]
+        with when(job.dweight.present):
+            _add_to(dweight, step, dys, hs)
+        with when(job.dbias.present):
+            _add_to(dbias, step, dys)
+        for place, h, dy, (slope, *rest) in zip(step, hs, dys, sums, strict=True):
+            wanted.prefetch(place)
+            g = dy * weight
+            updated.append([fma(g, h, slope), rest[0] + g, rest[1] + h] if centred else [fma(g, h, slope)])
+        return updated
+
+    slope, *rest = (total / source.line.length.to(F64) for total in source.line.sums(3 if centred else 1, terms))
+    level = rest[0] - rest[1] * slope if centred else constant(0, F64)
+    return level.to(kind), slope.to(kind)
+
+
+def _write(job: Backward, site: Site, line: _Line, rstd: Value, level: Value, slope: Value) -> None:
+    """The second pass."""
+    dgx = job.dgx and site.output(job.dgx)
+    for step in site.line.steps(line.dx, job.streaming):
+        weight = job.weight.get(step[0].parameter, 1.0)
+        for place in step:
+            for strip in filter(None, site.inputs):
+                strip.prefetch(place, job.grid.ahead)
+            h = line.standardiser.read(line.source, place)
+            g = line.dy.read(place).to(h.kind) * weight
+            dz = fma(h, -place.pick(slope), g - place.pick(level)) * place.pick(rstd)
+            if dgx is None:
+                line.dx.write(place, dz)
+                continue
+            with when(job.dx.present):
+                line.dx.write(place, dz * job.formula.alpha.to(dz.kind))
+            with when(job.dgx.present):
+                dgx.write_beside(line.dx, place, dz)
+
+
+def _statistics(job: Backward, site: Site, source: Source) -> tuple[Standardiser, Value]:
+    line = site.line
+    results = Merged()
+    for is_given in cases(job.rstd.present):
+        if is_given:
+            rstd = site.statistics(job.rstd)[line.statistic]
+            mean = site.statistics(job.mean)[line.statistic] if job.formula.centred else constant(0, F64, rstd.lanes)
+            standardiser = given(source, mean, rstd)
+        else:
+            standardiser, _, rstd = measure(source)
+        if isinstance(line, Band):  # with an eps of 0, the missing members' zeros would add NaN to dweight
+            keep = line.statistic.keep
+            standardiser = standardiser._replace(gain=keep(standardiser.gain), offset=keep(standardiser.offset))
+        results.set(*standardiser, rstd.to(line.kind))
+    *fields, rstd = results.get()
+    return Standardiser(*fields), rstd
+
+
+def _differentiate_site(job: Backward, site: Site, dweight: Pointer, dbias: Pointer) -> None:
+    x, gx, dy = site.inputs
+    assert x is not None and dy is not None
+    source = Source(site.line, x, gx, job.formula)
+    standardiser, rstd = _statistics(job, site, source)
+    usual = standardiser.is_plain & (job.streaming == 0) & job.weight.present & job.dx.present & job.dweight.present
+    usual &= job.dgx.present if gx else True
+    for is_usual in first_true([usual]):
+        line = _Line(source, standardiser.plain() if is_usual else standardiser, dy, site.output(job.dx))
+        level, slope = _project(job, line, dweight, dbias)
+        with when(job.dx.present | (job.dgx.present if gx else False)):
+            _write(job, site, line, rstd, level, slope)
+
+
+def _flush(totals: Pointer, sums: Pointer, count: Int, is_first: Value) -> None:
+    for span in spans(count, lanes_of(F64)):
+        totals[span] = sums[span].to(F64) + select(is_first, constant(0, F64), totals[span])
+
+
+def differentiate(job: Backward, start: Int, stop: Int, scratch: Scratch) -> None:
+    length, wide = job.grid.length, job.weight.element
+    sites = Sites(job.grid, (job.x, job.gx, job.dy), scratch)
+    dweight, dbias = (scratch.take(wide, padded(length, wide)) for _ in range(2))  # last: absent if both are
+    for chunk in loop(start, stop):
+        begin = chunk * job.chunk
+        for first, count in blocks(begin, minimum(begin + job.chunk, job.units), _UNITS_PER_FLUSH):
+            for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
+                with when(totals.present):
+                    fill(sums, length)
+            for site in sites(first, first + count):
+                _differentiate_site(job, site, dweight, dbias)
+            for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
+                with when(totals.present):
+                    _flush(totals + chunk * length, sums, length, first == begin)
+    finish_streaming(job.streaming)

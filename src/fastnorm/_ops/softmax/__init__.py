@@ -1,0 +1,1 @@
+"""Softmax, along the lines that the norms use."""

@@ -1,0 +1,115 @@
+"""An array as a planner sees it: a type and a layout, without the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from fastnorm._runtime.program import NULL_SLOT
+from fastnorm._simd.element import Element
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def merge_axes(shape: Iterable[int], *strides: Iterable[int]) -> list[Shape]:
+    """The fewest axes that visit the same elements in the same order, each as (size, stride of each array)."""
+    axes: list[Shape] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if axes and all(outer == size * step for outer, step in zip(axes[-1][1:], steps, strict=True)):
+            size *= axes.pop()[0]
+        axes.append((size, *steps))
+    return axes
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    slot: int  # the memory that it lies in, as a program names it
+    element: Element
+    shape: Shape
+    strides: Shape  # in elements
+    offset: int = 0  # in bytes
+
+    @classmethod
+    def null(cls, element: Element) -> Operand:
+        """An array that is absent at run time."""
+        return cls(NULL_SLOT, element, (), ())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.element.size
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.size == 0 or self.step() == 1
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its first byte and the one past its last."""
+        reaches = [
+            (size - 1) * stride * self.element.size for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.offset + low, self.offset + high + self.element.size
+
+    def step(self, start: int = 0, stop: int | None = None) -> int | None:
+        """The one stride that runs through these axes in C order, if there is one."""
+        axes = merge_axes(self.shape[start:stop], self.strides[start:stop]) or [(1, 1)]
+        return axes[0][1] if len(axes) == 1 else None
+
+    def view(self, shape: Iterable[int], strides: Iterable[int] | None = None, skip: int = 0) -> Operand:
+        """Another layout, contiguous by default, that starts `skip` elements further on."""
+        shape = tuple(shape)
+        strides = contiguous_strides(shape) if strides is None else tuple(strides)
+        return Operand(self.slot, self.element, shape, strides, self.offset + skip * self.element.size)
+
+    def transpose(self, axes: Sequence[int]) -> Operand:
+        """These axes in this order; one that is left out stays at index 0."""
+        return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def swap_last(self) -> Operand:
+        return self.transpose([*range(self.ndim - 2), -1, -2])
+
+    def split_axis(self, axis: int, *sizes: int) -> Operand:
+        """One axis as several, in C order."""
+        strides = [self.strides[axis] * stride for stride in contiguous_strides(sizes)]
+        shape = (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        return self.view(shape, (*self.strides[:axis], *strides, *self.strides[axis + 1 :]))
+
+    def expand(self, axis: int) -> Operand:
+        """With a new axis of size 1."""
+        return self.view((*self.shape[:axis], 1, *self.shape[axis:]), (*self.strides[:axis], 0, *self.strides[axis:]))
+
+    def broadcasts_to(self, shape: Shape) -> bool:
+        return can_broadcast(self.shape, shape)
+
+    def broadcast_to(self, shape: Shape) -> Operand:
+        strides = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.view(shape, [0] * (len(shape) - self.ndim) + strides)
+
+
+def can_broadcast(small: Shape, large: Shape) -> bool:
+    return len(small) <= len(large) and all(
+        size in (1, full) for size, full in zip(small[::-1], large[::-1], strict=False)
+    )
+
+
+def check_like(x: Operand, **operands: Operand | None) -> None:
+    for name, operand in operands.items():
+        if operand and operand.shape != x.shape:
+            raise ValueError(f"{name} has shape {operand.shape}, expected {x.shape}")

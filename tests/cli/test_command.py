@@ -1,0 +1,104 @@
+"""``python -m fastnorm``."""
+
+from importlib.metadata import entry_points
+
+import numpy as np
+import pytest
+from calls import OPERATIONS
+from processes import run_python
+
+import fastnorm
+from fastnorm import reference
+from fastnorm.__main__ import main
+from fastnorm._cli.demo_cases import CASES
+
+
+def exit_status(arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    return stop.value.code
+
+
+def test_runs_the_selected_operations():
+    first_words = [line.split()[0] for line in run_python("-m", "fastnorm", "sum", "layer_norm").splitlines() if line]
+    assert [word for word in first_words if word in CASES] == ["sum", "layer_norm"]
+
+
+def test_the_script_is_the_same_command():
+    (script,) = entry_points(group="console_scripts", name="fastnorm")
+    assert script.load() is main
+
+
+def test_runs_everything_by_default(capsys):
+    assert main([]) == 0
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.endswith("x")}
+    assert set(rows) >= set(CASES)
+    assert all(rows[name].count(" ms") == 2 for name in CASES)
+
+
+def test_only_helpers_have_no_case():
+    assert set(OPERATIONS) - set(CASES) == {"broadcast_to", "pack_mask", "pack_weight", "unpack_mask"}
+
+
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"dropout"}))
+def test_the_numpy_rival_does_the_same_work_in_float32(name):
+    case = CASES[name]
+    arguments = case.arguments()
+    results, expected = case.numpy(*arguments), getattr(reference, name)(*arguments, **case.options)
+    for y, wanted in zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]:
+        assert (y.dtype, y.shape) == (np.float32, wanted.shape)
+        assert np.abs(y - wanted).max() < 1e-4 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y * 1.001, lambda y: y * np.nan, lambda y: y[:1]], ids=["off", "nan", "cut"]
+)
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys, spoil):
+    silu = fastnorm.silu
+    monkeypatch.setattr(fastnorm, "silu", lambda x: spoil(silu(x)))
+    assert main(["silu"]) == 1
+    printed = capsys.readouterr()
+    assert "WRONG" in printed.out
+    assert "silu" in printed.err
+
+
+def test_a_dropout_that_keeps_the_wrong_share_fails_the_command(monkeypatch):
+    monkeypatch.setattr(fastnorm, "dropout", lambda x, p, rng: (x / (1 - p), np.full(x.size // 8, 255, np.uint8)))
+    assert main(["dropout"]) == 1
+
+
+def test_version(capsys):
+    assert exit_status(["--version"]) == 0
+    assert capsys.readouterr().out == f"fastnorm {fastnorm.__version__}\n"
+
+
+@pytest.mark.parametrize(("arguments", "word"), [([], "conv_transpose3d"), ([], "warmup"), (["warmup"], "--dtypes")])
+def test_help(capsys, arguments, word):
+    assert exit_status([*arguments, "--help"]) == 0
+    assert word in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("arguments", [["layernorm"], ["warmup", "layernorm"], ["warmup", "--dtypes", "int8"]])
+def test_a_bad_name_is_a_usage_error(capsys, arguments):
+    assert exit_status(arguments) == 2
+    assert arguments[-1] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call"),
+    [
+        ([], (None, ["float32"])),
+        (["silu", "sum", "--dtypes", "float16", "bfloat16"], (["silu", "sum"], ["float16", "bfloat16"])),
+    ],
+)
+def test_warmup_passes_its_arguments_on(monkeypatch, arguments, call):
+    calls = []
+    monkeypatch.setattr(fastnorm, "warmup", lambda *args: calls.append(args))
+    assert main(["warmup", *arguments]) == 0
+    assert calls == [call]
+
+
+def test_warmup_fills_the_cache(tmp_path):
+    output = run_python("-m", "fastnorm", "warmup", "dropout_backward", env={"NUMBA_CACHE_DIR": tmp_path})
+    assert str(tmp_path) in output
+    assert list(tmp_path.rglob("*.kernel"))

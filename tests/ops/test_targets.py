@@ -1,0 +1,123 @@
+"""Kernels compile to the full-width vector instructions of each target, whether or not this machine can run them."""
+
+import re
+
+import numpy as np
+import pytest
+import targets
+from llvmlite import binding
+from ml_dtypes import bfloat16
+
+import fastnorm as fn
+from fastnorm import reference as ref
+from fastnorm._plan import operation, plan
+from fastnorm._runtime import jit, target
+from fastnorm._simd.function import define_entry
+
+X86 = "x86_64-unknown-linux-gnu"
+# The target, LLVM's names for it, a multiplication of whole registers, and its float16 conversion.
+MACHINES = {
+    "AVX2": (target.AVX2, X86, "haswell", r"v(fmadd\d+|mul)ps\s.*%ymm", r"vcvtph2ps\s.*%ymm"),
+    "AVX-512": (target.AVX512, X86, "skylake-avx512", r"v(fmadd\d+|mul)ps\s.*%zmm", r"vcvtph2ps\s.*%zmm"),
+    "NEON": (target.NEON, "aarch64-unknown-linux-gnu", "neoverse-n1", r"f(mla|mul)\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s"),
+}
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+# The kernel's name, and a call that plans it.
+KERNELS = {
+    "normalise": lambda: fn.layer_norm(ones(2, 300)),
+    "apply_mask": lambda: fn.dropout_backward(ones(128), ones(16, dtype=np.uint8), 2),
+    "multiply_blocks": lambda: fn.matmul(ones(20, 300), ones(300, 20)),
+    "correlate": lambda: fn.conv3d_backward(
+        *[ones(1, 1, 2, 2, 2)] * 2, ones(1, 1, 1, 1, 1), needs=(False, True, False)
+    ),
+}
+
+
+class Planned(Exception):
+    """Stops a call before it runs code that is meant for another CPU."""
+
+
+@pytest.fixture
+def assembly(monkeypatch):
+    def of(name, call, vectors, triple, cpu):
+        def intercept(kernel, form):
+            if kernel.__name__ == name:
+                raise Planned(define_entry(kernel, form))
+            return 0
+
+        def keep_module(library, module):
+            modules.append(str(module))
+            raise Planned
+
+        fn.silu(ones(1))  # loads the runtime for the real CPU
+        operation.plans.clear()
+        monkeypatch.setattr(target, "current", vectors)
+        monkeypatch.setattr(plan, "kernel_address", intercept)
+        with pytest.raises(Planned) as planned:
+            call()
+        modules = []
+        monkeypatch.setattr("numba.core.codegen.CPUCodeLibrary.add_ir_module", keep_module)
+        with pytest.raises(Planned):
+            jit.compile_entry(planned.value.args[0])
+        return compile_for(modules[0], triple, cpu)
+
+    return of
+
+
+def compile_for(text, triple, cpu):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    try:
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu)
+    except RuntimeError:
+        pytest.skip(f"this llvmlite cannot compile for {triple}")
+    module = binding.parse_assembly(text)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_assembly(module)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("machine", MACHINES)
+def test_kernels_use_whole_registers(assembly, machine, kernel):
+    *names, multiplication, _ = MACHINES[machine]
+    assert re.search(multiplication, assembly(kernel, KERNELS[kernel], *names))
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_float16_is_converted_by_an_instruction(assembly, machine):
+    *names, _, conversion = MACHINES[machine]
+    assert re.search(conversion, assembly("map_rows", lambda: fn.silu(ones(3, dtype=np.float16)), *names))
+
+
+def test_the_generic_target_calls_no_helper_for_float16(assembly):
+    text = assembly("map_rows", lambda: fn.silu(ones(3, dtype=np.float16)), target.GENERIC, X86, "x86-64")
+    assert "mulps" in text
+    assert not re.search(r"hfsf|sfhf|h2f|f2h|fmaf", text)
+
+
+def test_bfloat16_products_use_the_dot_instruction(assembly):
+    def call():
+        fn.matmul(ones(20, 20, dtype=bfloat16), ones(20, 20, dtype=bfloat16))
+
+    assert re.search(r"vdpbf16ps\s.*%zmm", assembly("multiply_blocks", call, target.AVX512_BF16, X86, "znver4"))
+
+
+def test_bfloat16_products_in_pairs(monkeypatch, rng):
+    targets.stand_in(monkeypatch, "avx512-bf16")
+    try:
+        for rows, depth, columns in (13, 1, 2), (14, 2, 65), (50, 33, 64), (19, 515, 130), (101, 1024, 17):
+            a, b = (rng.integers(-3, 4, shape).astype(bfloat16) for shape in ((rows, depth), (depth, columns)))
+            a[0, -1] = np.inf  # which the zero that pads an odd depth must not meet
+            with np.errstate(invalid="ignore"):
+                want = ref.matmul(a, b).astype(bfloat16).astype(np.float32)
+            for left, right in (a, b), (np.asfortranarray(a), np.asfortranarray(b)):
+                np.testing.assert_array_equal(fn.matmul(left, right).astype(np.float32), want)
+    finally:
+        operation.plans.clear()

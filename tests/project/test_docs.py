@@ -1,0 +1,74 @@
+"""The manual is true: its reference is current, its links lead somewhere, and its Python runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from fastnorm._runtime import cache
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def code(page, language):
+    return [block for kind, block in FENCED.findall(read(page)) if kind == language]
+
+
+def links(page):
+    return re.findall(r"\]\((?!\w+://)([^)\s]+)\)", FENCED.sub("", read(page)))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)$", FENCED.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+SNIPPETS = {
+    f"{page}-{number}": block
+    for page in PAGES
+    if page != "docs/architecture.md"  # whose blocks make one script
+    for number, block in enumerate(code(page, "python"), 1)
+}
+
+
+def test_api_reference_is_current():
+    render = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]
+    assert read("docs/api.md") == render(), "run `python docs/make_api.py`"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_resolve(page):
+    for link in links(page):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_readme_lists_every_page():
+    assert set(PAGES[1:]) <= set(links("README.md"))
+
+
+@pytest.mark.skipif(not (ROOT / ".ci").exists(), reason="the sdist has no CI script")
+def test_readme_has_the_test_command_that_ci_runs():
+    (command,) = (block for block in code("README.md", "sh") if "pytest" in block)
+    assert command in read(".ci/run")
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_snippet_runs(name):
+    for extra in re.findall(r"^import fastnorm\.(torch|onnx)$", SNIPPETS[name], re.MULTILINE):
+        pytest.importorskip(extra)
+    exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "snippet"})
+
+
+def test_adding_a_kernel_works_as_described(monkeypatch):
+    monkeypatch.setattr(cache, "save", lambda *_: None)  # the cache would not notice an edit of the page
+    exec("\n".join(code("docs/architecture.md", "python")), {"__name__": "snippet"})
