@@ -57,7 +57,7 @@ def is_kernel_file(file):
     return layer_of(file) == "_ops" and len(file.parts) == 3 and not NOT_KERNELS.fullmatch(file.stem)
 
 
-@pytest.mark.parametrize("file", filter(is_kernel_file, FILES), ids=str)
+@pytest.mark.parametrize("file", [file for file in FILES if is_kernel_file(file)], ids=str)
 def test_kernels_know_nothing_of_planning(file):
     for name in names_used(file):
         assert name[:2] != ["fastnorm", "_plan"]

@@ -10,7 +10,7 @@ from fastnorm._ops.attention.api import attention, rope
 from fastnorm._ops.common.copy_plan import copy
 from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
 from fastnorm._ops.dropout.api import dropout, dropout_backward
-from fastnorm._ops.elementwise.api import swiglu
+from fastnorm._ops.elementwise.api import gelu, silu, swiglu
 from fastnorm._ops.gemm.api import linear, matmul, matmul_backward
 from fastnorm._ops.gemm.packed_weight import pack_weight
 from fastnorm._ops.norm.api import (
@@ -31,7 +31,6 @@ from fastnorm._plan.operand import Operand
 from fastnorm._plan.operation import operation
 from fastnorm._plan.plan import Plan
 from fastnorm._simd.element import FLOAT64, FLOATS
-from fastnorm._simd.math import gelu, silu
 
 Ones = Callable[..., np.ndarray]  # makes an array of one type from its sizes
 Calls = Callable[[Ones, Ones], Any]  # given the data's type and the weights'

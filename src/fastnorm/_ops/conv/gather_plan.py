@@ -8,8 +8,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.copy_plan import copy, dense, even_block, parameter, zero
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import Block, panel_vectors
-from fastnorm._ops.common.rows import gather
-from fastnorm._ops.conv import winograd
+from fastnorm._ops.conv import gather, winograd
 from fastnorm._ops.conv.gather import Convolution, Gather, Reorder
 from fastnorm._ops.conv.output import Output, Phases
 from fastnorm._ops.conv.slab import Extent
