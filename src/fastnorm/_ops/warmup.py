@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.attention.api import attention, rope
-from fastnorm._ops.common.copy_plan import copy
+from fastnorm._ops.common.copy_plan import copy, zero
+from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
 from fastnorm._ops.dropout.api import dropout, dropout_backward
 from fastnorm._ops.elementwise.api import gelu, silu, swiglu
@@ -30,6 +31,7 @@ from fastnorm._ops.softmax.api import softmax
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.operation import operation
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import Input, Output
 from fastnorm._simd.element import FLOAT64, FLOATS
 
 Ones = Callable[..., np.ndarray]  # makes an array of one type from its sizes
@@ -128,12 +130,17 @@ _CALLS: dict[str, Calls] = {
 }
 
 
-def _plan_shared_steps(plan: Plan, source: Operand, out: Operand, *, with_sums: bool) -> Operand:
+def _plan_shared_steps(plan: Plan, source: Input, out: Output, *, with_sums: bool) -> Operand:
     """Any operation may copy between types for an odd layout, and most gradients end in a sum."""
+    assert out is not None
     copy(plan, source, out)
     copy(plan, source.view(source.shape[::-1]).swap_last(), out)
     for axes in ([0], [1], [0, 1]) if with_sums else ():
         sum_into(plan, source, axes, out)
+    if with_sums and source.element is source.element.wide:
+        split = SplitSum(plan, 2, 2)
+        zero(plan, split.partials(out, source.element))
+        split.merge()
     return out
 
 

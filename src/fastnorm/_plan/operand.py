@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fastnorm._runtime.program import NULL_SLOT
-from fastnorm._simd.element import Element
+from fastnorm._plan.size import larger, smaller
+from fastnorm._runtime.program import NULL_BASE
+from fastnorm._simd.element import INDEX, Element
+from fastnorm._simd.memory import Pointer
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -20,18 +22,37 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 def merge_axes(shape: Iterable[int], *strides: Iterable[int]) -> list[Shape]:
     """The fewest axes that visit the same elements in the same order, each as (size, stride of each array)."""
     axes: list[Shape] = []
-    for size, *steps in zip(shape, *strides, strict=True):
+    for size, *inner in zip(shape, *strides, strict=True):
         if size == 1:
             continue
-        if axes and all(outer == size * step for outer, step in zip(axes[-1][1:], steps, strict=True)):
+        if axes and all(outer == size * stride for outer, stride in zip(axes[-1][1:], inner, strict=True)):
             size *= axes.pop()[0]
-        axes.append((size, *steps))
+        axes.append((size, *inner))
     return axes
+
+
+class Address(Pointer):
+    """What stands for a pointer in a job until it runs: an offset from one of the call's bases."""
+
+    def __init__(self, base: int, offset: int, element: Element) -> None:
+        self.base, self.offset, self.element = base, offset, element
+
+
+class Table(Pointer):
+    """What stands for a pointer to a few integers, which live in the program itself."""
+
+    def __init__(self, numbers: Sequence[int], element: Element = INDEX) -> None:
+        self.numbers, self.element = numbers, element
+
+
+def absent(element: Element) -> Pointer:
+    """A pointer that is null at run time."""
+    return Address(NULL_BASE, 0, element)
 
 
 @dataclass(frozen=True, slots=True)
 class Operand:
-    slot: int  # the memory that it lies in, as a program names it
+    base: int  # the memory that it lies in, as a program names it
     element: Element
     shape: Shape
     strides: Shape  # in elements
@@ -40,7 +61,11 @@ class Operand:
     @classmethod
     def null(cls, element: Element) -> Operand:
         """An array that is absent at run time."""
-        return cls(NULL_SLOT, element, (), ())
+        return cls(NULL_BASE, element, (), ())
+
+    @property
+    def data(self) -> Pointer:
+        return Address(self.base, self.offset, self.element)
 
     @property
     def ndim(self) -> int:
@@ -64,7 +89,7 @@ class Operand:
         reaches = [
             (size - 1) * stride * self.element.size for size, stride in zip(self.shape, self.strides, strict=True)
         ]
-        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        low, high = sum(smaller(reach, 0) for reach in reaches), sum(larger(reach, 0) for reach in reaches)
         return self.offset + low, self.offset + high + self.element.size
 
     def step(self, start: int = 0, stop: int | None = None) -> int | None:
@@ -76,7 +101,7 @@ class Operand:
         """Another layout, contiguous by default, that starts `skip` elements further on."""
         shape = tuple(shape)
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
-        return Operand(self.slot, self.element, shape, strides, self.offset + skip * self.element.size)
+        return Operand(self.base, self.element, shape, strides, self.offset + skip * self.element.size)
 
     def transpose(self, axes: Sequence[int]) -> Operand:
         """These axes in this order; one that is left out stays at index 0."""
@@ -113,3 +138,11 @@ def check_like(x: Operand, **operands: Operand | None) -> None:
     for name, operand in operands.items():
         if operand and operand.shape != x.shape:
             raise ValueError(f"{name} has shape {operand.shape}, expected {x.shape}")
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """None if they do not fit."""
+    ndim = max(map(len, shapes))
+    axes = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
+    full = tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
+    return full if all(can_broadcast(shape, full) for shape in shapes) else None

@@ -16,8 +16,9 @@ import numpy as np
 from fastnorm._plan import arguments
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import Role, role_of
 from fastnorm._runtime import program
-from fastnorm._runtime.program import FIRST_ARRAY_SLOT, built_ins
+from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
 from fastnorm._runtime.threads import caller, grow_workspace
 from fastnorm._simd.element import ELEMENTS
 
@@ -50,14 +51,13 @@ class _Cache(dict[Any, _Compiled]):
 plans = _Cache()
 
 
-def operation(planner: Callable[..., Any], widen: bool = True) -> Callable[..., Any]:
+def operation(planner: Callable[..., Any]) -> Callable[..., Any]:
     """Turn `planner(plan, *operands, **options)` into `run(options, *arrays)`.
 
-    An array whose name starts with "out" is written; one called "mask" or "key" keeps its type; the others become
-    floats, as `arguments.as_floats` does with `widen`. One without a default must be given. The planner returns what
-    the call should: an operand, or a tuple of operands and Nones.
+    Each operand is annotated with one of the `roles`. The planner returns what the call should: an operand, or a tuple
+    of operands and Nones.
     """
-    signature = _Signature(planner, widen)
+    signature = _Signature(planner)
     find, empty = plans.get, np.empty
 
     def run(options: tuple[Any, ...], *arrays: Any) -> Any:
@@ -91,21 +91,22 @@ def _execute(compiled: _Compiled, arrays: tuple[Any, ...]) -> tuple[Any, ...] | 
 class _Signature:
     """The slow road of an operation: conversion, planning and overlap."""
 
-    def __init__(self, planner: Callable[..., Any], widen: bool) -> None:
+    def __init__(self, planner: Callable[..., Any]) -> None:
         parameters = list(inspect.signature(planner).parameters.values())[1:]
-        self._planner, self._widen = planner, widen
-        self._arrays = [parameter for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY]
+        self._planner = planner
+        self._arrays = [
+            (parameter.name, role_of(parameter)) for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY
+        ]
         self._options = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
-        self._outs = [index for index, array in enumerate(self._arrays) if array.name.startswith("out")]
+        self._outs = [index for index, (_, role) in enumerate(self._arrays) if role.is_written]
+        if len(self._arrays) > program.MAX_ARRAYS:
+            raise TypeError(
+                f"{planner.__name__} takes {len(self._arrays)} arrays, expected at most {program.MAX_ARRAYS}"
+            )
 
-    def _convert(self, parameter: inspect.Parameter, thing: Any) -> np.ndarray | None:
-        if thing is None and parameter.default is None:
-            return None
-        if parameter.name.startswith("out"):
-            return arguments.as_output("out", thing)
-        if parameter.name in ("mask", "key"):
-            return arguments.as_mask(thing)
-        return arguments.as_floats(parameter.name, thing, self._widen)
+    def _convert(self, parameter: tuple[str, Role], thing: Any) -> Any:
+        name, role = parameter
+        return None if thing is None and role.is_optional else role.convert(name, thing)
 
     def convert_and_run(self, options: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
         arrays = tuple(map(self._convert, self._arrays, given))
@@ -149,14 +150,14 @@ class _Signature:
         return compiled
 
     def _plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...], threads: int) -> _Compiled:
-        operands = [_operand(FIRST_ARRAY_SLOT + index, array) for index, array in enumerate(arrays)]
+        operands = [_operand(FIRST_ARRAY_BASE + index, array) for index, array in enumerate(arrays)]
         plan = Plan(len(arrays), threads)
         returned = self._planner(plan, *operands, **dict(zip(self._options, options, strict=True)))
         for finish in plan.deferred:
             finish()
         outs = [operand for index, operand in enumerate(operands) if index in self._outs and operand and operand.size]
         guards = [
-            (out.slot, *out.extent, other.slot, *other.extent, (out.slot, other.slot) in plan.in_place)
+            (out.base, *out.extent, other.base, *other.extent, (out.base, other.base) in plan.in_place)
             for out in outs
             for other in operands
             if other and other.size and other is not out
@@ -166,13 +167,13 @@ class _Signature:
         return _Compiled(code, workspace_bytes, plan.fresh, _picker(returned), is_simple)
 
 
-def _operand(slot: int, array: np.ndarray | None) -> Operand | None:
+def _operand(base: int, array: np.ndarray | None) -> Operand | None:
     if array is None:
         return None
-    return Operand(slot, ELEMENTS[array.dtype], array.shape, tuple([s // array.itemsize for s in array.strides]))
+    return Operand(base, ELEMENTS[array.dtype], array.shape, tuple([s // array.itemsize for s in array.strides]))
 
 
 def _picker(returned: Operand | tuple[Operand | None, ...]) -> Callable[[Sequence[Any]], Any]:
     results = returned if isinstance(returned, tuple) else (returned,)
-    pick = operator.itemgetter(*(-1 if result is None else result.slot - FIRST_ARRAY_SLOT for result in results))
+    pick = operator.itemgetter(*(-1 if result is None else result.base - FIRST_ARRAY_BASE for result in results))
     return pick if all(results) else lambda everything: pick((*everything, None))

@@ -8,29 +8,32 @@ from typing import Any
 import numpy as np
 
 from fastnorm._plan.arguments import UnsupportedTypeError
-from fastnorm._plan.operand import Operand, Shape, contiguous_strides
-from fastnorm._runtime import program, target
+from fastnorm._plan.operand import Address, Operand, Shape, Table, contiguous_strides
+from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._runtime import program, target, tuning
 from fastnorm._runtime.machine import WORD
-from fastnorm._runtime.program import FIRST_ARRAY_SLOT, NULL_SLOT, TABLES_SLOT, WORKSPACE_SLOT
+from fastnorm._runtime.parallel import Launch
+from fastnorm._runtime.program import FIRST_ARRAY_BASE, TABLES_BASE, WORKSPACE_BASE, Header
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.element import FLOAT64, INDEX, Element
-from fastnorm._simd.function import Kernel, Slot, kernel_address, map_leaves
-from fastnorm._simd.value import ceil_div, round_up
-
-_CYCLES_PER_THREAD = 5000  # below this, a thread costs more to tell than it saves
-_CYCLES_PER_GRAIN = 25_000  # of work that a thread claims at once
-_MOST_GRAINS = 16  # for each thread
-_BYTES_PER_CYCLE = 20  # from the shared cache
-_PAGE = 4096
+from fastnorm._simd.function import Kernel, Parameter, kernel_address, map_leaves
+from fastnorm._simd.scratch import declared
+from fastnorm._simd.value import Int, Value, ceil_div, round_up
 
 
 def memory_cycles(nbytes: int) -> int:
-    return nbytes // _BYTES_PER_CYCLE
+    return nbytes // tuning.Memory.BYTES_PER_CYCLE
 
 
 def streams(nbytes: int) -> int:
-    """Whether a step that moves this many bytes should store past the caches, which would not hold its results."""
-    return int(nbytes > target.L3_BYTES)
+    """Whether a launch that moves this many bytes should store past the caches, which would not hold its results."""
+    return choose(nbytes > target.L3_BYTES, 1, 0)
+
+
+def planned(number: Int) -> int:
+    """What a job's own method made of a planner's numbers."""
+    assert not isinstance(number, Value)
+    return number
 
 
 def _check_allocation(shape: Shape, element: Element) -> None:
@@ -43,17 +46,16 @@ def _check_allocation(shape: Shape, element: Element) -> None:
 
 
 class Plan:
-    """The program for one call, whose arrays take the first slots."""
+    """The program for one call, whose arrays take the first bases."""
 
     def __init__(self, arrays: int, threads: int) -> None:
         self.threads = threads
         self.fresh: list[tuple[Shape, np.dtype]] = []  # results that each call allocates
         self.deferred: list[Callable[[], None]] = []  # planned after all else
         self.in_place: set[tuple[int, int]] = set()
-        self._first_fresh = FIRST_ARRAY_SLOT + arrays
-        self._steps: list[list[int]] = []
-        self._tables: list[int] = []
-        self._table_offsets: list[tuple[list[int], int]] = []
+        self._first_fresh = FIRST_ARRAY_BASE + arrays
+        self._launches: list[list[int]] = []
+        self._tables = [0]
         self._shared_bytes = self._scratch_bytes = 0
         self._team = 1
 
@@ -70,40 +72,40 @@ class Plan:
         return out
 
     def temporary(self, shape: Shape, element: Element) -> Operand:
-        """Memory that passes from one step to later ones."""
+        """Memory that passes from one launch to later ones."""
         _check_allocation(shape, element)
-        operand = Operand(WORKSPACE_SLOT, element, shape, contiguous_strides(shape), self._shared_bytes)
+        operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape), self._shared_bytes)
         self._shared_bytes += round_up(operand.nbytes, CACHE_LINE)
         return operand
 
-    def table(self, numbers: Sequence[int]) -> Operand:
-        """Integers that live in the program itself."""
-        operand = Operand(TABLES_SLOT, INDEX, (len(numbers),), (1,), len(self._tables) * WORD)
-        self._tables += numbers
-        return operand
+    def zero(self, element: Element) -> Operand:
+        """A scalar, which is the first word of the tables."""
+        return Operand(TABLES_BASE, element, (), ())
 
     def team(self, cycles: int) -> int:
         """The threads that work of about this many cycles deserves."""
-        return max(1, min(self.threads, cycles // _CYCLES_PER_THREAD))
+        return larger(1, smaller(self.threads, cycles // tuning.Threads.CYCLES_PER_THREAD))
 
-    def run(
-        self, kernel: Kernel, job: tuple[Any, ...], units: int, cycles: int, scratch: int = 0, align: int = 1
-    ) -> None:
-        """Add a step. Threads split its units at multiples of `align`, and each has `scratch` bytes."""
+    def run(self, kernel: Kernel, job: tuple[Any, ...], units: Int, cycles: int, align: int = 1) -> None:
+        """Add a launch, whose units the threads split at multiples of `align`."""
+        units = planned(units)
         if units == 0:
             return
-        cycles = min(cycles, 1 << 60)
-        team = min(self.team(cycles), ceil_div(units, align))
-        grains = team * max(1, min(cycles // (team * _CYCLES_PER_GRAIN), _MOST_GRAINS))
-        grain = round_up(ceil_div(units, grains), align)
-        if team > 1 and scratch:
-            scratch = round_up(scratch, _PAGE) + _PAGE  # or one core's prefetcher pulls at its neighbour's lines
-        step = [0, units, grain, team, cycles, scratch, 0]
-        header = len(step)
-        form = map_leaves(lambda leaf: self._pack(leaf, step), job)
-        step[0], step[-1 + header] = kernel_address(kernel, form), len(step) - header
-        self._steps.append(step)
-        self._team, self._scratch_bytes = max(self._team, team), max(self._scratch_bytes, team * scratch)
+        cycles = smaller(cycles, 1 << 60)
+        team = smaller(self.team(cycles), ceil_div(units, align))
+        grains = larger(1, smaller(cycles // (team * tuning.Threads.CYCLES_PER_GRAIN), tuning.Threads.MOST_GRAINS))
+        grain = round_up(ceil_div(units, team * grains), align)
+        scratch = planned(sum(buffer.nbytes for buffer in declared(job)))
+        # A page apart, or one core's prefetcher pulls at its neighbour's cache lines.
+        apart = round_up(scratch, tuning.PAGE_BYTES) + tuning.PAGE_BYTES
+        scratch = choose((team > 1) & (scratch > 0), apart, scratch)
+        words = [0] * len(Launch._fields)
+        form = map_leaves(lambda leaf: self._pack(leaf, words), job)
+        words[: len(Launch._fields)] = Launch(
+            kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words)
+        )
+        self._launches.append(words)
+        self._team, self._scratch_bytes = larger(self._team, team), larger(self._scratch_bytes, team * scratch)
 
     def _pack(self, leaf: Any, words: list[int]) -> Any:
         """Append a job's leaf to its words, and return what stands for it in the job's form."""
@@ -113,25 +115,23 @@ class Plan:
         if type(leaf) is float:
             words += struct.unpack("q", struct.pack("d", leaf))
             return _FLOAT
-        if type(leaf) is list:
-            leaf = self.table(leaf) if leaf else _NO_TABLE
-        if type(leaf) is not Operand:
+        if type(leaf) is Table:
+            words += TABLES_BASE, len(self._tables) * WORD
+            self._tables += leaf.numbers
+        elif type(leaf) is Address:
+            words += leaf.base, leaf.offset
+        else:
             return leaf
-        if leaf.slot == TABLES_SLOT:
-            self._table_offsets.append((words, len(words) + 1))
-        words += leaf.slot, leaf.offset
-        return Slot(leaf.element, is_pointer=True)
+        return Parameter(leaf.element, is_pointer=True)
 
     def assemble(self, guards: Sequence[Sequence[int]]) -> tuple[np.ndarray, int]:
         """The program's words, and the bytes of workspace that it needs."""
-        header = [program.load(), self._team, self._shared_bytes, len(guards), len(self._steps)]
-        parts = [header, *guards, *self._steps]
-        tables_start = sum(map(len, parts)) * WORD
-        for words, index in self._table_offsets:
-            words[index] += tables_start
-        code = np.array([word for part in (*parts, self._tables) for word in part], np.int64)
+        header = Header(
+            program.load(), self._team, self._shared_bytes, len(guards), len(self._launches), len(self._tables)
+        )
+        parts = [header, self._tables, *guards, *self._launches]
+        code = np.array([word for part in parts for word in part], np.int64)
         return code, self._shared_bytes + self._scratch_bytes + CACHE_LINE
 
 
-_INTEGER, _FLOAT = Slot(INDEX, is_pointer=False), Slot(FLOAT64, is_pointer=False)
-_NO_TABLE = Operand(NULL_SLOT, INDEX, (), ())
+_INTEGER, _FLOAT = Parameter(INDEX, is_pointer=False), Parameter(FLOAT64, is_pointer=False)

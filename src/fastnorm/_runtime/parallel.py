@@ -7,6 +7,7 @@ caller that finds the pool busy works alone. Workers never touch the interpreter
 
 import os
 import sys
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
@@ -29,8 +30,20 @@ from fastnorm._runtime.machine import (
 
 MAX_THREADS = 512
 
-# A step of a program, in words. The kernel's job follows.
-KERNEL, UNITS, GRAIN, THREADS, CYCLES, SCRATCH_BYTES, JOB_WORDS, JOB = range(8)
+
+class Launch(NamedTuple):
+    """One kernel over all its units, as words of a program. Its job follows."""
+
+    kernel: int
+    units: int
+    grain: int
+    threads: int
+    cycles: int
+    scratch_bytes: int
+    words: int  # with the job's
+
+
+KERNEL, UNITS, GRAIN, THREADS, CYCLES, SCRATCH_BYTES, LAUNCH_WORDS, JOB = range(len(Launch._fields) + 1)
 
 # The pool is a list of records, each on a pair of cache lines of its own.
 _RECORD_BYTES = 128

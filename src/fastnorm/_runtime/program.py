@@ -7,7 +7,7 @@ A Numba dispatcher would spend longer on typing and unboxing its arguments than 
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -15,23 +15,34 @@ from numba import types
 from fastnorm._runtime import jit, parallel
 from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, halves, stack_words, words
-from fastnorm._runtime.parallel import JOB, JOB_WORDS, hire, launch
+from fastnorm._runtime.parallel import LAUNCH_WORDS, hire, launch
 from fastnorm._runtime.target import CACHE_LINE
 
-# A program's header, in words. Its guards follow, then its steps, then the tables that their jobs point into.
-POOL, TEAM, SHARED_BYTES, GUARDS, STEPS, HEADER_WORDS = range(6)
-# A guard: two arrays, each as (slot, first byte, end byte), that must lie apart unless they may coincide.
+
+class Header(NamedTuple):
+    """A program's first words. The tables that jobs point into follow, then its guards, then its launches."""
+
+    pool: int
+    team: int
+    shared_bytes: int
+    guards: int
+    launches: int
+    table_words: int
+
+
+POOL, TEAM, SHARED_BYTES, GUARDS, LAUNCHES, TABLE_WORDS, HEADER_WORDS = range(len(Header._fields) + 1)
+# A guard: two arrays, each as (base, first byte, end byte), that must lie apart unless they may coincide.
 GUARD_WORDS = 7
-# Jobs name memory as a slot and an offset. The call's arrays follow these.
-NULL_SLOT, TABLES_SLOT, WORKSPACE_SLOT, FIRST_ARRAY_SLOT = range(4)
+# Jobs name memory as a base and an offset. The call's arrays follow these.
+NULL_BASE, TABLES_BASE, WORKSPACE_BASE, FIRST_ARRAY_BASE = range(4)
 
 # Byte offsets in PyObject, PyArrayObject and PyArray_Descr, fixed by the stable ABIs of Python and NumPy.
 _HEAD = object.__basicsize__
-_TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_HEAD - WORD, _HEAD + 7 * WORD, WORD)
+_TYPE, _DATA, _NDIM, _SHAPE, _STRIDES, _OWNER, _DTYPE, _FLAGS = range(_HEAD - WORD, _HEAD + 7 * WORD, WORD)
 _TYPE_CODES = _HEAD + WORD  # kind, character, byte order and type number share this word
 _WRITEABLE = 0x400
 
-_MAX_ARRAYS, _MAX_NDIM = 16, 64
+MAX_ARRAYS, _MAX_NDIM = 16, 64
 _METH_FASTCALL = 0x80
 
 _tuple_size = c_function("PyTuple_Size", 1)
@@ -40,8 +51,8 @@ _new_bytes = c_function("PyBytes_FromStringAndSize", 2)
 _new_bool = c_function("PyBool_FromLong", 1)
 _release_gil = c_function("PyEval_SaveThread", 0)
 _take_gil = c_function("PyEval_RestoreThread", 1, types.void)
-_description_space = stack_words(_MAX_ARRAYS * (2 + 2 * _MAX_NDIM))
-_bases_space = stack_words(FIRST_ARRAY_SLOT + _MAX_ARRAYS)
+_description_space = stack_words(MAX_ARRAYS * (2 + 2 * _MAX_NDIM))
+_bases_space = stack_words(FIRST_ARRAY_BASE + 2 * MAX_ARRAYS)  # those given, and as many results
 
 
 @native
@@ -84,21 +95,21 @@ def _execute(known: int, arguments: int, count: int) -> int:
     """execute(program, workspace, arrays): True when done; False, with nothing written, if a guard fails."""
     program, arrays, none = _field(words(arguments)[0], _DATA), words(arguments)[2], _tuple_item(known, 0)
     workspace = (_field(words(arguments)[1], _DATA) + CACHE_LINE - 1) & -CACHE_LINE
-    header, bases = words(program), _bases_space()
-    words(bases)[NULL_SLOT], words(bases)[TABLES_SLOT], words(bases)[WORKSPACE_SLOT] = 0, program, workspace
+    header, tables, bases = words(program), program + HEADER_WORDS * WORD, _bases_space()
+    words(bases)[NULL_BASE], words(bases)[TABLES_BASE], words(bases)[WORKSPACE_BASE] = 0, tables, workspace
     for index in range(_tuple_size(arrays)):
         array = _tuple_item(arrays, index)
-        words(bases)[FIRST_ARRAY_SLOT + index] = 0 if array == none else _field(array, _DATA)
-    at = program + HEADER_WORDS * WORD
+        words(bases)[FIRST_ARRAY_BASE + index] = 0 if array == none else _field(array, _DATA)
+    at = tables + header[TABLE_WORDS] * WORD
     for _ in range(header[GUARDS]):
         if _collide(at, bases):
             return int(_new_bool(0))
         at += GUARD_WORDS * WORD
     hire(header[POOL], header[TEAM])
     thread_state = _release_gil()
-    for _ in range(header[STEPS]):
+    for _ in range(header[LAUNCHES]):
         launch(header[POOL], at, bases, workspace + header[SHARED_BYTES])
-        at += (JOB + words(at)[JOB_WORDS]) * WORD
+        at += words(at)[LAUNCH_WORDS] * WORD
     _take_gil(thread_state)
     return int(_new_bool(1))
 

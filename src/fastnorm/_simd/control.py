@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from fastnorm._simd.value import I64, Int, Value, Var, as_value, builder, minimum
+from fastnorm._simd.value import I64, Bool, Int, Value, Var, as_value, builder, minimum
 
 
 def _keep_rolled(back_edge: Any) -> None:
@@ -23,7 +23,7 @@ def _keep_rolled(back_edge: Any) -> None:
 
 
 @contextlib.contextmanager
-def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
+def repeat_while(condition: Callable[[], Bool]) -> Iterator[None]:
     test, body, done = (builder().append_basic_block(name) for name in ("test", "body", "done"))
     builder().branch(test)
     builder().position_at_end(test)
@@ -34,7 +34,7 @@ def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
     builder().position_at_end(done)
 
 
-def loop(start: Int, stop: Int = None, step: Int = 1) -> Iterator[Value]:
+def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
     """`range` at run time, with a positive step."""
     if stop is None:
         start, stop = 0, start
@@ -51,12 +51,12 @@ def blocks(start: Int, stop: Int, size: Int) -> Iterator[tuple[Value, Value]]:
 
 
 @contextlib.contextmanager
-def when(condition: Any, likely: bool | None = None) -> Iterator[None]:
+def when(condition: Bool, likely: bool | None = None) -> Iterator[None]:
     with builder().if_then(as_value(condition).node, likely=likely):
         yield
 
 
-def cases(condition: Any) -> Iterator[bool]:
+def cases(condition: Bool) -> Iterator[bool]:
     """Emit the body once for True and once for False, and run the one that `condition` picks."""
     if isinstance(condition, bool):
         yield condition
@@ -80,7 +80,7 @@ def switch(value: Int, choices: Iterable[int]) -> Iterator[int]:
     builder().position_at_end(done)
 
 
-def first_true(conditions: Sequence[Any]) -> Iterator[bool]:
+def first_true(conditions: Sequence[Bool]) -> Iterator[bool]:
     """Emit the body for each condition (True) and for none (False), and run the first that holds.
 
     Within each copy LLVM knows its condition, and drops the tests that repeat it: this lifts flags out of a loop.

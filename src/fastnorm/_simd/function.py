@@ -1,6 +1,6 @@
 """Where traced code meets Numba: a kernel's entry point, functions within it, and use inside `@njit`.
 
-Arguments are trees of tuples. Numbers and pointers in them are passed at run time. All else (None, bools, strings,
+Arguments are trees of tuples. Numbers and pointers in them are passed at run time. All else (None, bools, functions,
 element types) is fixed at compile time, and with the pointers' elements it names the variant.
 """
 
@@ -17,14 +17,15 @@ from numba.extending import intrinsic
 
 from fastnorm._runtime import jit
 from fastnorm._simd.element import BYTE, FLOAT32, FLOAT64, INDEX, Element
-from fastnorm._simd.memory import Pointer, Scratch
-from fastnorm._simd.value import F64, Value, as_value, builder, tracing
+from fastnorm._simd.memory import Pointer
+from fastnorm._simd.scratch import carve, declared
+from fastnorm._simd.value import F64, Int, Value, as_value, builder, tracing
 
-Kernel: TypeAlias = Callable[[Any, Value, Value, Scratch], None]  # (job, first unit, end unit, scratch)
+Kernel: TypeAlias = Callable[..., None]  # (job, first unit, end unit, *scratch buffers)
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
 
-class Slot:
+class Parameter:
     """A place in a job's form that is filled at run time."""
 
     def __init__(self, element: Element, is_pointer: bool) -> None:
@@ -61,22 +62,26 @@ def traced(body: Callable[..., None]) -> Any:
     return intrinsic(typer)
 
 
+def run_kernel(kernel: Kernel, job: tuple[Any, ...], start: Int, stop: Int, scratch: Pointer) -> None:
+    kernel(job, as_value(start), as_value(stop), *carve(scratch, declared(job)))
+
+
 def define_entry(kernel: Kernel, form: Any) -> Callable[..., int]:
     """The function that the launcher calls: it reads the job from its words, and runs the kernel."""
 
     @traced
     def body(words: Value, bases: Value, start: Value, stop: Value, scratch: Value) -> None:
-        job, starts = Pointer.at_address(words, INDEX), Pointer.at_address(bases, INDEX)
-        stream: Iterator[Value] = (job[index] for index in itertools.count())
+        fields, starts = Pointer.at_address(words, INDEX), Pointer.at_address(bases, INDEX)
+        stream: Iterator[Value] = (fields[index] for index in itertools.count())
 
         def fill(leaf: Any) -> Any:
-            if not isinstance(leaf, Slot):
+            if not isinstance(leaf, Parameter):
                 return leaf
             if leaf.is_pointer:
                 return Pointer.at_address(starts[next(stream)] + next(stream), leaf.element)
             return next(stream).view(F64) if leaf.element is FLOAT64 else next(stream)
 
-        kernel(map_leaves(fill, form), start, stop, Scratch(Pointer.at_address(scratch, BYTE)))
+        run_kernel(kernel, map_leaves(fill, form), start, stop, Pointer.at_address(scratch, BYTE))
 
     def entry(words: int, bases: int, start: int, stop: int, scratch: int) -> int:
         body(words, bases, start, stop, scratch)
@@ -85,9 +90,15 @@ def define_entry(kernel: Kernel, form: Any) -> Callable[..., int]:
     return entry
 
 
+def _lasting_name(leaf: Any) -> Any:
+    """A function's repr holds its address, which the next process does not share."""
+    return f"{leaf.__module__}.{leaf.__qualname__}" if callable(leaf) else leaf
+
+
 def kernel_address(kernel: Kernel, form: Any) -> int:
-    """The entry point of `kernel` for jobs of this form: a job with a `Slot` for each run-time leaf."""
-    return jit.entry_point(kernel.__name__, f"{kernel.__module__} {form}", lambda: define_entry(kernel, form))
+    """The entry point of `kernel` for jobs of this form: a job with a `Parameter` for each run-time leaf."""
+    variant = f"{kernel.__module__} {map_leaves(_lasting_name, form)}"
+    return jit.entry_point(kernel.__name__, variant, lambda: define_entry(kernel, form))
 
 
 def outlined(function: _Function) -> _Function:

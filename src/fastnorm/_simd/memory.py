@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, overload
 
 from llvmlite import ir
 
-from fastnorm._runtime import target
+from fastnorm._runtime import target, tuning
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import cases, loop, when
-from fastnorm._simd.element import BYTE, Element
+from fastnorm._simd.element import Element
 from fastnorm._simd.shuffle import iota, part
 from fastnorm._simd.value import (
     I8,
     I16,
     I32,
     I64,
+    Bool,
+    Float,
     Int,
     Value,
     Var,
@@ -27,16 +29,10 @@ from fastnorm._simd.value import (
     ceil_div,
     constant,
     minimum,
-    round_up,
     select,
     shaped,
     type_suffix,
 )
-
-# A planner fills a job with operands and lists of integers; its kernel finds Pointers there.
-Data: TypeAlias = Any
-
-_ALIGNED_VECTORS = 32  # the least that repay a partial store at each end
 
 
 class Span(NamedTuple):
@@ -44,18 +40,22 @@ class Span(NamedTuple):
 
     at: Int
     lanes: int
-    count: Int = None
-    slot: int = 0  # its place in an unrolled loop
+    count: Int | None = None  # type: ignore[assignment]
+    turn: int = 0  # its place in an unrolled loop
     streaming: bool = False  # aligned, and stored past the caches
 
     def moved(self, offset: Int) -> Span:
         return self._replace(at=self.at + offset)
 
     @property
-    def mask(self) -> Value:
-        return iota(self.lanes) < as_value(self.count).to(I32)
+    def length(self) -> Value:
+        return as_value(self.lanes if self.count is None else self.count)
 
-    def keep(self, value: Value, spare: Any = 0) -> Value:
+    @property
+    def mask(self) -> Value:
+        return iota(self.lanes) < self.length.to(I32)
+
+    def keep(self, value: Value, spare: Float = 0) -> Value:
         """`value`, with `spare` in the lanes past the count."""
         return value if self.count is None else select(self.mask, value, spare)
 
@@ -64,13 +64,13 @@ def spans(count: Int, lanes: int, unroll: int = 1, start: Int = 0) -> Iterator[S
     """Cover `count` elements: the body is emitted for the unrolled loop, for single vectors, and for the tail."""
     unrolled, whole = start + (count & -(lanes * unroll)), start + (count & -lanes)
     for at in loop(start, unrolled, lanes * unroll):
-        for slot in range(unroll):
-            yield Span(at + slot * lanes, lanes, slot=slot)
+        for turn in range(unroll):
+            yield Span(at + turn * lanes, lanes, turn=turn)
     if unroll > 1:
         for at in loop(unrolled, whole, lanes):
             yield Span(at, lanes)
     with when(count & (lanes - 1) != 0):
-        yield Span(whole, lanes, count & (lanes - 1), slot=unroll - 1)
+        yield Span(whole, lanes, count & (lanes - 1), turn=unroll - 1)
 
 
 def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: int = 1) -> Iterator[Span]:
@@ -79,18 +79,18 @@ def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: i
     With `streaming`, whole cache lines go to memory without being read first.
     """
     size = out.element.size
-    line = max(CACHE_LINE // size, lanes)
-    is_long = (out.address & (size - 1) == 0) & (count >= _ALIGNED_VECTORS * out.element.wide.lanes)
+    per_line = max(CACHE_LINE // size, lanes)
+    is_long = (out.address & (size - 1) == 0) & (count >= tuning.Memory.ALIGNED_VECTORS * out.element.wide.lanes)
     streams = is_long & (as_value(streaming) != 0)
-    boundary = select(streams, line * size, min(lanes * size, target.current.vector_bytes))
+    boundary = select(streams, per_line * size, min(lanes * size, target.current.vector_bytes))
     head = select(is_long, (-out.address & (boundary - 1)) // size, 0)
     for at in loop(0, head, lanes):
         yield Span(at, lanes, minimum(head - at, lanes))
-    done = select(streams, head + ((count - head) & -line), head)
+    done = select(streams, head + ((count - head) & -per_line), head)
     with when(streams, likely=False):
-        for at in loop(head, done, line):
-            for slot in range(line // lanes):
-                yield Span(at + slot * lanes, lanes, slot=slot, streaming=True)
+        for at in loop(head, done, per_line):
+            for turn in range(per_line // lanes):
+                yield Span(at + turn * lanes, lanes, turn=turn, streaming=True)
     yield from spans(count - done, lanes, unroll, done)
 
 
@@ -127,7 +127,7 @@ class Pointer:
     def view(self, element: Element) -> Pointer:
         return Pointer(self.node, element)
 
-    def where(self, condition: Any, otherwise: Pointer) -> Pointer:
+    def where(self, condition: Bool, otherwise: Pointer) -> Pointer:
         return Pointer(builder().select(as_value(condition).node, self.node, otherwise.node), self.element)
 
     def opaque(self) -> Pointer:
@@ -135,26 +135,26 @@ class Pointer:
         signature = ir.FunctionType(self.node.type, [self.node.type])
         return Pointer(builder().asm(signature, "", "=r,0", [self.node], side_effect=False), self.element)
 
-    def only_if(self, condition: Any) -> Pointer:
+    def only_if(self, condition: Bool) -> Pointer:
         return self.where(condition, Pointer.null(self.element))
 
     def __add__(self, offset: Int) -> Pointer:
         return Pointer(builder().gep(self.node, [as_value(offset).node]), self.element)
 
-    def __getitem__(self, index: Any) -> Value:
+    def __getitem__(self, index: Int | Span) -> Value:
         return self.element.decode(self.stored(index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Int | Span, value: Float) -> None:
         self.store(index, self.element.encode(as_value(value, self.element.kind)))
 
-    def get(self, index: Any, default: float) -> Value:
+    def get(self, index: Int | Span, default: float) -> Value:
         """`self[index]`, or `default` if the array is absent."""
         value = Var(constant(default, self.element.kind, index.lanes if isinstance(index, Span) else 0))
         with when(self.present):
             value.set(self[index])
         return value.get()
 
-    def stored(self, index: Any) -> Value:
+    def stored(self, index: Int | Span) -> Value:
         """`self[index]` as memory holds it."""
         if not isinstance(index, Span):
             return (self + index)._load(0)
@@ -165,7 +165,7 @@ class Pointer:
             return first._load_by_pairs(index)
         return first._masked_load(index.mask)
 
-    def store(self, index: Any, stored: Value) -> None:
+    def store(self, index: Int | Span, stored: Value) -> None:
         if not isinstance(index, Span):
             (self + index)._store(stored)
             return
@@ -176,8 +176,8 @@ class Pointer:
             name = f"masked.store.{type_suffix(stored.type)}.p0"
             call_llvm(name, ir.VoidType(), stored.node, first._typed(index.lanes), I32(1), index.mask.node)
         else:
-            for whole in cases(as_value(index.count) == index.lanes):
-                first._store(stored) if whole else first._store_by_halves(stored, as_value(index.count))
+            for whole in cases(index.length == index.lanes):
+                first._store(stored) if whole else first._store_by_halves(stored, index.length)
 
     def masked(self, mask: Value) -> Value:
         """The first elements, with zeros where `mask` is false."""
@@ -185,8 +185,8 @@ class Pointer:
 
     def prefetch(self, offset: Int = 0, write: bool = False) -> None:
         """Ask for a cache line. Any address is safe."""
-        line = builder().bitcast((self + offset).node, I8.as_pointer())
-        call_llvm("prefetch.p0", ir.VoidType(), line, I32(int(write)), I32(3), I32(1))
+        address = builder().bitcast((self + offset).node, I8.as_pointer())
+        call_llvm("prefetch.p0", ir.VoidType(), address, I32(int(write)), I32(3), I32(1))
 
     def _typed(self, lanes: int) -> Any:
         return builder().bitcast(self.node, shaped(self.element.stored, lanes).as_pointer())
@@ -207,7 +207,7 @@ class Pointer:
 
     def _load_by_pairs(self, span: Span) -> Value:
         """AVX2 masks no load of 16 bits."""
-        count = as_value(span.count)
+        count = span.length
         pairs = self._masked_load(iota(span.lanes // 2) < (count >> 1).to(I32), I32).view(I16)
         return select(iota(span.lanes, I16) == (count - 1).to(I16), (self + (count - 1))._load(0), pairs)
 
@@ -234,24 +234,11 @@ def keep_order() -> None:
     builder().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
 
+@overload
+def padded(count: int, element: Element) -> int: ...
+@overload
+def padded(count: Int, element: Element) -> Int: ...
 def padded(count: Int, element: Element) -> Int:
     """An odd number of cache lines, so that rows this far apart fall in different sets."""
-    line = CACHE_LINE // element.size
-    return (ceil_div(count, line) | 1) * line
-
-
-class Scratch:
-    """Hands out a thread's scratch memory in pieces that start on cache lines."""
-
-    def __init__(self, start: Pointer) -> None:
-        self._next = start.view(BYTE)
-
-    def take(self, element: Element, count: Int) -> Pointer:
-        piece = self._next.view(element)
-        self._next += round_up(count * element.size, CACHE_LINE)
-        return piece
-
-
-def scratch_bytes(*pieces: tuple[Element, int]) -> int:
-    """The memory that a `Scratch` needs to hand out these pieces."""
-    return sum(round_up(count * element.size, CACHE_LINE) for element, count in pieces)
+    per_line = CACHE_LINE // element.size
+    return (ceil_div(count, per_line) | 1) * per_line

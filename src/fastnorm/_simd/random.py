@@ -7,7 +7,7 @@ from fastnorm._simd.value import I32, I64, Value
 
 ROUNDS = 7  # the fewest that its authors found to pass BigCrush
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_KEY_INCREMENTS = 0x9E3779B9, 0xBB67AE85
 
 
 def _multiply(words: Value, factor: int) -> tuple[Value, Value]:
@@ -27,5 +27,5 @@ def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
         high0, low0 = _multiply(words[0], _MULTIPLIERS[0])
         high2, low2 = _multiply(words[2], _MULTIPLIERS[1])
         words = [high2 ^ (words[1] ^ key[0]), low2, high0 ^ (words[3] ^ key[1]), low0]
-        key = [word + step for word, step in zip(key, _KEY_STEPS, strict=True)]
+        key = [word + increment for word, increment in zip(key, _KEY_INCREMENTS, strict=True)]
     return words

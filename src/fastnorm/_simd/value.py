@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -21,9 +21,6 @@ Kind: TypeAlias = Any  # the type of one lane
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
-# A planner fills a job with Python numbers; its kernel finds Values there.
-Int: TypeAlias = Any
-Float: TypeAlias = Any
 
 _builders: list[Any] = []  # guarded by Numba's compiler lock
 
@@ -58,16 +55,16 @@ def shaped(kind: Kind, lanes: int) -> Any:
     return ir.VectorType(kind, lanes) if lanes else kind
 
 
-def _arithmetic(on_floats: str, on_ints: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
-    def operate(self: Value, other: Any) -> Value:
+def _arithmetic(on_floats: str, on_ints: str, reflected: bool = False) -> Callable[[Value, Float], Value]:
+    def operate(self: Value, other: Float) -> Value:
         a, b = unify(other, self) if reflected else unify(self, other)
         return Value(getattr(builder(), on_floats if is_float(a.kind) else on_ints)(a.node, b.node))
 
     return operate
 
 
-def _comparison(symbol: str) -> Callable[[Value, Any], Any]:
-    def compare(self: Value, other: Any) -> Value:
+def _comparison(symbol: str) -> Callable[[Value, Float], Value]:
+    def compare(self: Value, other: Float) -> Value:
         a, b = unify(self, other)
         on_floats = builder().fcmp_unordered if symbol == "!=" else builder().fcmp_ordered
         return Value((on_floats if is_float(a.kind) else builder().icmp_signed)(symbol, a.node, b.node))
@@ -104,11 +101,11 @@ class Value:
     __xor__ = _arithmetic("", "xor")
     __lshift__, __rlshift__ = _arithmetic("", "shl"), _arithmetic("", "shl", True)
     __rshift__ = _arithmetic("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")
+    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    def __divmod__(self, divisor: Any) -> tuple[Value, Value]:
+    def __divmod__(self, divisor: Int) -> tuple[Value, Value]:
         return self // divisor, self % divisor
 
     def __neg__(self) -> Value:
@@ -150,40 +147,46 @@ class Value:
         return Value(builder().extract_element(self.node, I32(index)))
 
 
+# A planner fills a job with Python numbers; its kernel finds Values there.
+Int: TypeAlias = int | Value
+Float: TypeAlias = float | Value
+Bool: TypeAlias = bool | Value
+
+
 class Var(Value):
     """A value that loops and branches may change, by `set` or `+=`. It lives in a register all the same."""
 
-    def __init__(self, initial: Any) -> None:
+    def __init__(self, initial: Float) -> None:
         first = as_value(initial)
         self.type = first.type
-        self._slot = stack_slot(self.type)
+        self._cell = _stack_cell(self.type)
         self.set(first)
 
     @property
     def node(self) -> Any:
-        return builder().load(self._slot)
+        return builder().load(self._cell)
 
     def get(self) -> Value:
         """The present value, which later changes leave alone."""
         return Value(self.node)
 
-    def set(self, value: Any) -> None:
-        builder().store(as_value(value, self.kind).splat(self.lanes).node, self._slot)
+    def set(self, value: Float) -> None:
+        builder().store(as_value(value, self.kind).splat(self.lanes).node, self._cell)
 
-    def __iadd__(self, other: Any) -> Var:
+    def __iadd__(self, other: Float) -> Var:
         self.set(self + other)
         return self
 
 
-def stack_slot(kind: Any, count: int | None = None) -> Any:
+def _stack_cell(kind: Any) -> Any:
     entry = ir.IRBuilder()
     entry.position_at_start(builder().function.entry_basic_block)
-    slot = entry.alloca(kind, count)
+    cell = entry.alloca(kind)
     builder().position_at_end(builder().block)
-    return slot
+    return cell
 
 
-def constant(number: Any, kind: Kind, lanes: int = 0) -> Value:
+def constant(number: float | Sequence[int], kind: Kind, lanes: int = 0) -> Value:
     """`number` in every lane, or a sequence with one number for each."""
     if isinstance(number, Sequence):
         return Value(ir.Constant(shaped(kind, len(number)), list(number)))
@@ -191,13 +194,13 @@ def constant(number: Any, kind: Kind, lanes: int = 0) -> Value:
     return scalar.splat(lanes)
 
 
-def as_value(number: Any, kind: Kind = None) -> Value:
+def as_value(number: Float, kind: Kind = None) -> Value:
     if isinstance(number, Value):
         return number
     return constant(number, kind or {bool: BOOL, float: F64}.get(type(number), I64))
 
 
-def unify(*numbers: Any) -> list[Value]:
+def unify(*numbers: Float) -> list[Value]:
     """The numbers in one type and shape."""
     traced = [number for number in numbers if isinstance(number, Value)] or [as_value(numbers[0])]
     lanes = max(value.lanes for value in traced)
@@ -216,12 +219,12 @@ def call_llvm(name: str, result: Any, *arguments: Any) -> Any:
     return builder().call(cgutils.get_or_insert_function(builder().module, signature, f"llvm.{name}"), arguments)
 
 
-def _elementwise(name: str, *numbers: Any) -> Value:
+def _elementwise(name: str, *numbers: Float) -> Value:
     values = unify(*numbers)
     return Value(call_llvm(f"{name}.{type_suffix(values[0].type)}", values[0].type, *(v.node for v in values)))
 
 
-def fma(a: Any, b: Any, c: Any) -> Value:
+def fma(a: Float, b: Float, c: Float) -> Value:
     """a * b + c, rounded once where the CPU can."""
     a, b, c = unify(a, b, c)
     return _elementwise("fma", a, b, c) if target.current.fma else a * b + c
@@ -231,49 +234,57 @@ def sqrt(value: Value) -> Value:
     return _elementwise("sqrt", value)
 
 
-def select(condition: Any, if_true: Any, if_false: Any) -> Value:
+def select(condition: Bool, if_true: Float, if_false: Float) -> Value:
     a, b = unify(if_true, if_false)
     condition = as_value(condition)
     lanes = max(condition.lanes, a.lanes)
     return Value(builder().select(condition.node, a.splat(lanes).node, b.splat(lanes).node))
 
 
-def minimum(value: Any, limit: Any) -> Value:
+def minimum(value: Float, limit: Float) -> Value:
     """The smaller; `value` if either is NaN."""
     value, limit = unify(value, limit)
     return select(limit < value, limit, value)
 
 
-def maximum(value: Any, limit: Any) -> Value:
+def maximum(value: Float, limit: Float) -> Value:
     """The larger; `value` if either is NaN."""
     value, limit = unify(value, limit)
     return select(limit > value, limit, value)
 
 
-def clamp(value: Any, low: Any, high: Any) -> Value:
+def clamp(value: Float, low: Float, high: Float) -> Value:
     return minimum(maximum(value, low), high)
 
 
-def is_finite(value: Value) -> Any:
+def is_finite(value: Value) -> Value:
     return abs(value) < float("inf")
 
 
+@overload
+def ceil_div(count: int, size: int) -> int: ...
+@overload
+def ceil_div(count: Int, size: Int) -> Int: ...
 def ceil_div(count: Int, size: Int) -> Int:
     """Of Python integers or of Values."""
     return (count + (size - 1)) // size
 
 
+@overload
+def round_up(count: int, size: int) -> int: ...
+@overload
+def round_up(count: Int, size: Int) -> Int: ...
 def round_up(count: Int, size: Int) -> Int:
     return ceil_div(count, size) * size
 
 
-def unravel(index: Int, *sizes: Int) -> list[Int]:
+def unravel(index: Int, *sizes: Int) -> list[Value]:
     """`index` in C order, given the sizes of all axes but the first."""
-    position = []
+    outer, position = as_value(index), []
     for size in reversed(sizes):
-        index, rest = divmod(index, size)
+        outer, rest = divmod(outer, size)
         position.append(rest)
-    return [index, *reversed(position)]
+    return [outer, *reversed(position)]
 
 
 def pairwise(values: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:

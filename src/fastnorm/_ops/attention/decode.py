@@ -1,43 +1,55 @@
-"""Attention for few queries against many keys, which is bound by reading k and v.
+"""Flash decoding: attention for few queries against many keys, which is bound by reading k and v.
 
-A unit is one key head's block of keys, read once for all the query heads that it serves. It leaves a share for each
-query: its sums, its peak and its total. A second step merges the shares, in order.
+A unit is one key head's block of keys, read once for all the query heads that it serves. It leaves a partial result for
+each query: its sums, its peak and its total. A second launch merges those, in order.
 """
 
 from typing import NamedTuple
 
 from fastnorm._ops.attention.heads import HIDDEN, Attention, add_seen_values, masked
-from fastnorm._ops.common.lines import Row, Strip
+from fastnorm._ops.common.lines import Cells, Row
 from fastnorm._ops.common.matrices import Block, View, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
-from fastnorm._ops.gemm.dot_tile import Lines, dot_tiles
+from fastnorm._ops.gemm.dot_tile import Segments, dot_tiles
 from fastnorm._ops.gemm.tile import Left, Right
-from fastnorm._ops.softmax.forward import exponentiate, share
+from fastnorm._ops.softmax.forward import exponentiate, reciprocal
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, padded, spans
+from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import Int, Value, Var, ceil_div, constant, fma, is_finite, maximum, minimum
+from fastnorm._simd.value import Int, Value, Var, as_value, ceil_div, constant, fma, is_finite, maximum, minimum
 
-KEYS = 128
+KEYS = tuning.Attention.DECODED_KEYS
+
+
+def partial_size(width: Int, wide: Element) -> Int:
+    return padded(width + 2, wide)
 
 
 class Decode(NamedTuple):
     attention: Attention  # whose q, k, v and masks have contiguous rows
     group: Int  # query heads of a key head
-    shares: Data  # (key head, block of keys, query of the group, share)
+    partials: Pointer  # (key head, block of keys, query of the group, partial result)
 
     @property
-    def share_size(self) -> Int:
-        return padded(self.attention.width + 2, self.shares.element)
+    def partial_size(self) -> Int:
+        return partial_size(self.attention.width, self.attention.wide)
+
+    def scratch(self) -> list[Buffer]:
+        """The scaled queries, their scores and their weights."""
+        wide, rows = self.attention.wide, self.group * self.attention.queries
+        return [Buffer(wide, rows * size) for size in (padded(self.attention.depth, wide), KEYS, KEYS)]
 
 
-def scratch_pieces(job: Decode) -> list[tuple[Element, Int]]:
-    """The scaled queries, their scores and their weights."""
-    wide, rows = job.shares.element, job.group * job.attention.queries
-    return [(wide, rows * padded(job.attention.depth, wide)), (wide, rows * KEYS), (wide, rows * KEYS)]
+class Merging(NamedTuple):
+    decode: Decode
+
+    def scratch(self) -> list[Buffer]:
+        return [Buffer(self.decode.attention.wide, self.decode.partial_size)]
 
 
 def _soften(
@@ -50,12 +62,11 @@ def _soften(
             scores[span] = masked(job, scores[span], lambda which: masks[which][span])
     for key in loop(maximum(query + job.lead - first_key, 0), keys):
         scores[key] = HIDDEN
-    return exponentiate(Row(keys, scores.element.kind), Strip([scores]), Strip([weights]))
+    return exponentiate(Row(keys, scores.element.kind), Cells([scores]), Cells([weights]))
 
 
-def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
-    job, wide = decode.attention, decode.shares.element
-    q_buffer, *buffers = (scratch.take(*piece) for piece in scratch_pieces(decode))
+def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer, *buffers: Pointer) -> None:
+    job, wide = decode.attention, decode.partials.element
     q, rows = Block(q_buffer, padded(job.depth, wide)), decode.group * job.queries
     scores, weights = (Block(buffer, KEYS) for buffer in buffers)
     for unit in loop(start, stop):
@@ -63,46 +74,49 @@ def attend_by_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> 
         first_head, first_key = key_head * decode.group, block * KEYS
         keys = minimum(job.keys - first_key, KEYS)
         k, v = (heads.view(first_head).at(first_key) for heads in (job.k, job.v))
-        shares = Block(decode.shares, decode.share_size).at(unit * rows)
+        partials = Block(decode.partials, decode.partial_size).at(unit * rows)
         for head in loop(decode.group):
             for query in loop(job.queries):
                 source, scaled = job.q.view(first_head + head).at(query).data, q.at(head * job.queries + query).data
                 for span in spans(job.depth, wide.lanes):
-                    scaled[span] = source[span] * job.scale.to(wide.kind)
-        for row, span, products in dot_tiles(rows, keys, Lines(job.depth), q, lambda key: k.at(key).data, wide):
+                    scaled[span] = source[span] * as_value(job.scale).to(wide.kind)
+        for row, span, products in dot_tiles(rows, keys, Segments(job.depth), q, lambda key: k.at(key).data, wide):
             scores.at(row).data[Span(span.at, span.lanes)] = products
         for head in loop(decode.group):
             for query in loop(job.queries):
                 row = head * job.queries + query
-                end, lines = shares.at(row, job.width).data, (scores.at(row).data, weights.at(row).data)
-                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, *lines)
+                end, pair = partials.at(row, job.width).data, (scores.at(row).data, weights.at(row).data)
+                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, *pair)
         tile.multiply(
-            rows, job.width, keys, Left(*weights, 1), Right(v.data, v.row_stride, panel_width(wide)), shares, None
+            rows, job.width, keys, Left(*weights, 1), Right(v.data, v.row_stride, panel_width(wide)), partials, None
         )
         for row in loop(rows):
-            sums, witness = shares.at(row).data, Var(constant(0, wide.kind, wide.lanes))
+            sums, witness = partials.at(row).data, Var(constant(0, wide.kind, wide.lanes))
             for span in spans(job.width, wide.lanes):
                 witness += sums[span]
             with when(any_lane(~is_finite(witness)), likely=False):
                 for column in loop(job.width):
                     sums[column] = 0.0
                 factors = View(*weights.at(row), 1), Block(*v[:2])
-                add_seen_values(1, job.width, keys, *factors, shares.at(row), scores.at(row).data, True)
+                add_seen_values(1, job.width, keys, *factors, partials.at(row), scores.at(row).data, True)
 
 
-def merge_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None:
+def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer) -> None:
     """A unit is one query of one head."""
-    job, wide = decode.attention, decode.shares.element
-    parts, rows, sums = ceil_div(job.keys, KEYS), decode.group * job.queries, scratch.take(wide, decode.share_size)
+    decode = merging.decode
+    job, wide = decode.attention, decode.partials.element
+    parts, rows = ceil_div(job.keys, KEYS), decode.group * job.queries
     for unit in loop(start, stop):
         key_head, row = divmod(unit, rows)
-        shares = Block(decode.shares + (key_head * parts * rows + row) * decode.share_size, rows * decode.share_size)
+        partials = Block(
+            decode.partials + (key_head * parts * rows + row) * decode.partial_size, rows * decode.partial_size
+        )
         peak, total = Var(constant(HIDDEN, wide.kind)), Var(constant(0, wide.kind))
         for part in loop(parts):
-            peak.set(maximum(peak, shares.at(part).data[job.width]))
+            peak.set(maximum(peak, partials.at(part).data[job.width]))
         fill(sums, job.width)
         for part in loop(parts):
-            part_sums = shares.at(part).data
+            part_sums = partials.at(part).data
             decay = exp_nonpositive(part_sums[job.width] - peak)
             total.set(fma(part_sums[job.width + 1], decay, total))
             for at in loop(0, job.width, wide.lanes):
@@ -110,4 +124,4 @@ def merge_parts(decode: Decode, start: Int, stop: Int, scratch: Scratch) -> None
         head, query = divmod(unit, job.queries)
         out = job.out.view(head).at(query).data
         for span in spans(job.width, wide.lanes):
-            out[span] = sums[span] * share(total)
+            out[span] = sums[span] * reciprocal(total)

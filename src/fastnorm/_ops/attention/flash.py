@@ -1,4 +1,4 @@
-"""Attention for many queries. A unit is one block of one head's queries.
+"""Flash attention, for many queries. A unit is one block of one head's queries.
 
 Everything is transposed, with a query in each lane: scores = k @ q.T and sums = v.T @ weights. The tile then reads k
 and v where they lie, and the online softmax needs no sum or maximum across lanes.
@@ -11,17 +11,20 @@ from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
-from fastnorm._ops.softmax.forward import finite_peak, share
+from fastnorm._ops.softmax.forward import finite_peak, reciprocal
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, repeat_while, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Pointer, Scratch, Span, padded, spans
+from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane, from_lanes, iota
 from fastnorm._simd.value import (
     I32,
     Int,
     Value,
     Var,
+    as_value,
     ceil_div,
     clamp,
     constant,
@@ -32,27 +35,22 @@ from fastnorm._simd.value import (
     select,
 )
 
-KEYS = 16 * tile.ROWS  # of a block, whose scores stay in the first-level cache
+KEYS = tuning.Attention.KEY_TILES * tile.ROWS
 
 
 def block_queries(element: Element) -> int:
-    return max(32, panel_width(element))
+    return max(tuning.Attention.QUERIES, panel_width(element))
 
 
-def scratch_pieces(job: Attention) -> list[tuple[Element, Int]]:
-    """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
-    wide = job.out.data.element.wide
-    lanes = block_queries(wide)
-    counts = (
-        job.depth * lanes,
-        KEYS * lanes,
-        KEYS * lanes,
-        job.width * lanes,
-        lanes,
-        lanes,
-        KEYS * padded(job.depth + job.width, wide),
-    )
-    return [(wide, count) for count in counts]
+class Flash(NamedTuple):
+    attention: Attention
+
+    def scratch(self) -> list[Buffer]:
+        """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
+        job, lanes = self.attention, block_queries(self.attention.wide)
+        rows = KEYS * padded(job.depth + job.width, job.wide)
+        sizes = job.depth * lanes, KEYS * lanes, KEYS * lanes, job.width * lanes, lanes, lanes, rows
+        return [Buffer(job.wide, size) for size in sizes]
 
 
 class _State(NamedTuple):
@@ -68,7 +66,7 @@ class _State(NamedTuple):
 class _Queries(NamedTuple):
     head: Value
     first: Value
-    count: Int
+    number: Value
 
 
 def _right(block: Block) -> Right:
@@ -79,7 +77,7 @@ def _widened(rows: View, count: Int, columns: Int, buffer: Block) -> View:
     if rows.data.element is buffer.data.element:
         return rows
     pack(count, columns, rows, Panels.plain(buffer))
-    return View(*buffer, constant(1, count.kind))
+    return View(*buffer, 1)
 
 
 def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
@@ -89,7 +87,7 @@ def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
 
 def _hide(job: Attention, queries: _Queries, first_key: Int, keys: Int, scores: Block) -> None:
     lanes = scores.data.element.lanes
-    for at, count in blocks(0, queries.count, lanes):
+    for at, count in blocks(0, queries.number, lanes):
         span, first_query = Span(at, lanes), queries.first + at
         with when(job.allowed.data.present | job.added.data.present):
             masks = [mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)]
@@ -135,11 +133,11 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
     k, v = job.k.view(queries.head), job.v.view(queries.head)
-    for first, keys in blocks(0, clamp(queries.first + queries.count - 1 + job.lead, 0, job.keys), KEYS):
+    for first, keys in blocks(0, clamp(queries.first + queries.number - 1 + job.lead, 0, job.keys), KEYS):
         rows = _widened(k.at(first), keys, job.depth, state.rows)
         tile.multiply(
             keys,
-            queries.count,
+            queries.number,
             job.depth,
             Left(*rows),
             _right(state.q),
@@ -147,16 +145,16 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
             Block(Pointer.null(rows.data.element), 0),
         )
         _hide(job, queries, first, keys, state.scores)
-        _soften(state, queries.count, keys, job.width, first == 0)
+        _soften(state, queries.number, keys, job.width, first == 0)
         rows = _widened(v.at(first), keys, job.width, state.rows)
         for careful in cases(is_careful):
             if careful:
                 factors = rows.transposed, state.weights
-                add_seen_values(job.width, queries.count, keys, *factors, state.sums, state.scores.data, False)
+                add_seen_values(job.width, queries.number, keys, *factors, state.sums, state.scores.data, False)
             else:
                 tile.multiply(
                     job.width,
-                    queries.count,
+                    queries.number,
                     keys,
                     Left(*rows.transposed),
                     _right(state.weights),
@@ -169,7 +167,7 @@ def _divide(state: _State, queries: Int, width: Int) -> Value:
     """Finish the sums, and return whether all are finite."""
     lanes, is_spoiled = state.totals.element.lanes, Var(False)
     for at, count in blocks(0, queries, lanes):
-        span, factor = Span(at, lanes), share(state.totals[Span(at, lanes)])
+        span, factor = Span(at, lanes), reciprocal(state.totals[Span(at, lanes)])
         witness = Var(constant(0, factor.kind, lanes))
         for column in loop(width):
             value = state.sums.at(column).data[span] = state.sums.at(column).data[span] * factor
@@ -178,26 +176,28 @@ def _divide(state: _State, queries: Int, width: Int) -> Value:
     return ~is_spoiled
 
 
-def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
-    wide = job.out.data.element.wide
-    q, scores, weights, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
+def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
+    job, wide = flash.attention, flash.attention.wide
+    q, scores, weights, sums, peaks, totals, rows = scratch
     lanes = block_queries(wide)
     widened = Block(rows, padded(job.depth + job.width, wide))
-    state = _State._make([*(Block(data, lanes) for data in (q, scores, weights, sums)), peaks, totals, widened])
+    state = _State(
+        Block(q, lanes), Block(scores, lanes), Block(weights, lanes), Block(sums, lanes), peaks, totals, widened
+    )
     fill(scores, KEYS * lanes)
     for unit in loop(start, stop):
         head, block = divmod(unit, ceil_div(job.queries, lanes))
         queries = _Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
-        pack(job.depth, queries.count, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
+        pack(job.depth, queries.number, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
         for at in loop(0, job.depth * lanes, wide.lanes):
-            q[Span(at, wide.lanes)] *= job.scale.to(wide.kind)
+            q[Span(at, wide.lanes)] *= as_value(job.scale).to(wide.kind)
         attempts, is_done = Var(0), Var(False)
         with repeat_while(lambda: ~is_done):
             _sum_over_keys(job, queries, state, is_careful=attempts == 1)
-            is_done.set(_divide(state, queries.count, job.width) | (attempts == 1))
+            is_done.set(_divide(state, queries.number, job.width) | (attempts == 1))
             attempts += 1
-        pack(queries.count, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
+        pack(queries.number, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
         out = job.out.view(head).at(queries.first)
-        for query in loop(queries.count):
+        for query in loop(queries.number):
             for span in spans(job.width, wide.lanes):
                 out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]

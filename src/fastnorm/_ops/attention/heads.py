@@ -6,9 +6,9 @@ from typing import NamedTuple
 from fastnorm._ops.common.matrices import Block, View
 from fastnorm._ops.common.rows import Walk
 from fastnorm._simd.control import loop, when
-from fastnorm._simd.element import LARGEST
+from fastnorm._simd.element import LARGEST, Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, spans
+from fastnorm._simd.memory import Pointer, spans
 from fastnorm._simd.value import Float, Int, Value, Var, clamp, is_finite, select
 
 HIDDEN = float("-inf")
@@ -17,7 +17,7 @@ HIDDEN = float("-inf")
 class Heads(NamedTuple):
     """A matrix for each query head of each sample. A key head that serves several has a stride of 0 among them."""
 
-    data: Data
+    data: Pointer
     walk: Walk
     row_stride: Int
     step: Int
@@ -39,6 +39,10 @@ class Attention(NamedTuple):
     width: Int  # of v and out
     lead: Int  # query i sees the keys before i + lead
     scale: Float
+
+    @property
+    def wide(self) -> Element:
+        return self.out.data.element.wide
 
 
 def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value:

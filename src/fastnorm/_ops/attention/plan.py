@@ -3,39 +3,33 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from fastnorm._ops.attention import decode, flash
 from fastnorm._ops.attention.heads import Attention, Heads
 from fastnorm._ops.attention.rope import Rope, rotate
-from fastnorm._ops.common.copy_plan import dense, gather_bytes, zero
+from fastnorm._ops.common.copy_plan import dense, zero
 from fastnorm._ops.common.layout_plan import rows_of, walk_of
 from fastnorm._plan.arguments import finite
-from fastnorm._plan.operand import Operand, Shape
-from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.operand import Operand, Shape, broadcast_shapes
+from fastnorm._plan.plan import Plan, memory_cycles, planned
+from fastnorm._plan.roles import Input, OptionalMask, Output
+from fastnorm._runtime import tuning
 from fastnorm._simd.element import BOOLEAN, FLOATS
-from fastnorm._simd.memory import scratch_bytes
 from fastnorm._simd.value import ceil_div
-
-_FEW_QUERIES = 4  # more fill enough lanes of the tiled kernel
-
-
-_CYCLES_PER_ROW = 40
 
 
 def _batch(q: Operand, k: Operand, v: Operand) -> Shape:
     """The axes before the heads, once all three have been checked."""
-    shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
     if q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"{shapes}, expected q and k to have the same last axis")
-    if k.shape[-3:-1] != v.shape[-3:-1]:
-        raise ValueError(f"{shapes}, expected k and v to have the same heads and length")
-    if q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]:
-        raise ValueError(f"{shapes}, expected the heads of k to divide those of q")
-    try:
-        return np.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
-    except ValueError:
-        raise ValueError(f"{shapes}, expected their batch axes to broadcast") from None
+        expected = "q and k to have the same last axis"
+    elif k.shape[-3:-1] != v.shape[-3:-1]:
+        expected = "k and v to have the same heads and length"
+    elif q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]:
+        expected = "the heads of k to divide those of q"
+    elif (batch := broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])) is None:
+        expected = "their batch axes to broadcast"
+    else:
+        return batch
+    raise ValueError(f"q has shape {q.shape}, k {k.shape} and v {v.shape}, expected {expected}")
 
 
 def _heads(operand: Operand, batch: Shape, key_heads: int, group: int) -> Heads:
@@ -43,16 +37,16 @@ def _heads(operand: Operand, batch: Shape, key_heads: int, group: int) -> Heads:
     heads, matrix = operand.shape[-3], operand.shape[-2:]
     split = operand.split_axis(operand.ndim - 3, *((key_heads, group) if heads == key_heads * group else (heads, 1)))
     stack = split.broadcast_to((*batch, key_heads, group, *matrix))
-    return Heads(stack, walk_of(stack, 0, -2), stack.strides[-2], stack.strides[-1] if matrix[1] > 1 else 1)
+    return Heads(stack.data, walk_of(stack, 0, -2), stack.strides[-2], stack.strides[-1] if matrix[1] > 1 else 1)
 
 
 def plan_attention(
     plan: Plan,
-    q: Operand,
-    k: Operand,
-    v: Operand,
-    mask: Operand | None = None,
-    out: Operand | None = None,
+    q: Input,
+    k: Input,
+    v: Input,
+    mask: OptionalMask,
+    out: Output,
     *,
     causal: bool,
     scale: Any,
@@ -84,24 +78,23 @@ def plan_attention(
     lead = keys - queries + 1 if causal else keys
     job = Attention._make([*stacks, queries, keys, depth, width, lead, scale])
     items = math.prod(batch) * heads
-    cycles = items * queries * keys * (depth + width + 30) // (2 * wide.lanes) + memory_cycles(k.nbytes + v.nbytes)
-    if queries <= _FEW_QUERIES and all(stack.step == 1 for stack in stacks if stack.data.slot):
+    cycles = items * queries * keys * (depth + width + tuning.Attention.SOFTMAX_COST) // (
+        2 * wide.lanes
+    ) + memory_cycles(k.nbytes + v.nbytes)
+    is_contiguous = all(stack.step == 1 for stack, operand in zip(stacks, operands, strict=True) if operand.base)
+    if queries <= tuning.Attention.FEW_QUERIES and is_contiguous:
         parts = ceil_div(keys, decode.KEYS)
-        few = decode.Decode(job, group, Operand.null(wide))
-        few = few._replace(shares=plan.temporary((items * parts * queries, few.share_size), wide))
-        plan.run(
-            decode.attend_by_parts, few, items // group * parts, cycles, scratch_bytes(*decode.scratch_pieces(few))
-        )
-        plan.run(decode.merge_parts, few, items * queries, few.shares.size // 4, scratch_bytes((wide, few.share_size)))
+        partials = plan.temporary((items * parts * queries, planned(decode.partial_size(width, wide))), wide)
+        few = decode.Decode(job, group, partials.data)
+        plan.run(decode.attend_by_parts, few, items // group * parts, cycles)
+        plan.run(decode.merge_parts, decode.Merging(few), items * queries, partials.size // 4)
     else:
         units = items * ceil_div(queries, flash.block_queries(wide))
-        plan.run(flash.attend, job, units, cycles + 1000 * units, scratch_bytes(*flash.scratch_pieces(job)))
+        plan.run(flash.attend, flash.Flash(job), units, cycles + tuning.Attention.CYCLES_PER_UNIT * units)
     return y
 
 
-def plan_rope(
-    plan: Plan, x: Operand, cos: Operand, sin: Operand, out: Operand | None = None, *, interleaved: bool
-) -> Operand:
+def plan_rope(plan: Plan, x: Input, cos: Input, sin: Input, out: Output, *, interleaved: bool) -> Operand:
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {x.shape}, expected (..., T, E) with an even E")
     pairs = x.shape[-1] // 2
@@ -113,7 +106,7 @@ def plan_rope(
     if x.size:
         out = y if y.step(-1) == 1 and not y.is_contiguous else dense(plan, y, x)
         cosines, sines = (rows_of(table.broadcast_to(angles)) for table in (cos, sin))
-        job = Rope(rows_of(x), cosines, sines, pairs, int(interleaved), out, walk_of(out, 0, -1))
-        rows, scratch = x.size // x.shape[-1], gather_bytes([job.x], 2 * pairs) + gather_bytes([cosines, sines], pairs)
-        plan.run(rotate, job, rows, memory_cycles(2 * x.nbytes) + rows * _CYCLES_PER_ROW, scratch)
+        job = Rope(rows_of(x), cosines, sines, pairs, int(interleaved), out.data, walk_of(out, 0, -1))
+        rows = x.size // x.shape[-1]
+        plan.run(rotate, job, rows, memory_cycles(2 * x.nbytes) + rows * tuning.Attention.ROPE_CYCLES_PER_ROW)
     return y

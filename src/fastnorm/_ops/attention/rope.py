@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.rows import Rows, Walk
 from fastnorm._simd.control import cases, loop
-from fastnorm._simd.memory import Data, Scratch, Span, spans
+from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import every_other, interleave
-from fastnorm._simd.value import Int, fma
+from fastnorm._simd.value import Int, Value, fma
 
 
 class Rope(NamedTuple):
@@ -15,14 +16,16 @@ class Rope(NamedTuple):
     sin: Rows
     pairs: Int
     interleaved: Int
-    out: Data
+    out: Pointer
     out_walk: Walk
 
+    def scratch(self) -> list[Buffer]:
+        return [self.x.buffer(2 * self.pairs), self.cos.buffer(self.pairs), self.sin.buffer(self.pairs)]
 
-def rotate(job: Rope, start: Int, stop: Int, scratch: Scratch) -> None:
+
+def rotate(job: Rope, start: Value, stop: Value, *buffers: Pointer) -> None:
     kind, lanes = job.out.element.kind, job.out.element.lanes
     sources = (job.x, 2 * job.pairs), (job.cos, job.pairs), (job.sin, job.pairs)
-    buffers = [source.buffer(scratch, count) for source, count in sources]
     for interleaved in cases(job.interleaved != 0):
         for row in loop(start, stop):
             x, cosines, sines = (

@@ -2,37 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 
 from fastnorm._ops.common.copying import Copy, copy_elements
 from fastnorm._ops.common.layout_plan import as_rows, row_cycles, rows_of, walk_of
-from fastnorm._ops.common.mapping import PIECE
-from fastnorm._ops.common.rows import Rows
-from fastnorm._ops.common.sites import Planes
 from fastnorm._ops.common.transpose import Transpose, transpose
-from fastnorm._plan.operand import Operand, Shape
+from fastnorm._plan.operand import Operand, Shape, absent
 from fastnorm._plan.plan import Plan, memory_cycles, streams
+from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOATS, Element
-from fastnorm._simd.memory import scratch_bytes
-from fastnorm._simd.value import ceil_div, round_up
-
-ELEMENT_ALIGN = 256  # threads split elements at whole vectors, cache lines and mask bytes
-_SHORTEST_TRANSPOSED = 8  # axis: a shorter one is as fast one element at a time
-
-
-def even_block(count: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest equal blocks of at most about `most`."""
-    return int(round_up(ceil_div(count, ceil_div(count, most)), multiple)) if count else 1
-
-
-def gather_bytes(sources: Sequence[Rows | Planes], count: int) -> int:
-    """The scratch that `Rows.buffer` takes."""
-    return scratch_bytes(*((source.data.element, count) for source in sources if source.step != 1))
+from fastnorm._simd.memory import Pointer
 
 
 def _transposition(source: Operand, out: Operand) -> list[int] | None:
     """If the two are contiguous along different long axes: an order that ends with the source's, then out's."""
-    long = [axis for axis, size in enumerate(out.shape) if size >= _SHORTEST_TRANSPOSED]
+    long = [axis for axis, size in enumerate(out.shape) if size >= tuning.Copies.SHORTEST_TRANSPOSED]
     for axes in itertools.permutations(long, 2) if out.element.dtype in FLOATS else ():
         if source.strides[axes[0]] == out.strides[axes[1]] == 1 and source.strides[axes[1]] not in (0, 1):
             return [*(axis for axis in range(out.ndim) if axis not in axes), *axes]
@@ -42,13 +25,20 @@ def _transposition(source: Operand, out: Operand) -> list[int] | None:
 def _transpose(plan: Plan, source: Operand, out: Operand) -> None:
     *items, rows, columns = out.shape
     job = Transpose(
-        source, walk_of(source, 0, -2), source.strides[-1], out, walk_of(out, 0, -2), out.strides[-2], rows, columns
+        source.data,
+        walk_of(source, 0, -2),
+        source.strides[-1],
+        out.data,
+        walk_of(out, 0, -2),
+        out.strides[-2],
+        rows,
+        columns,
     )
-    units = math.prod([*items, *job.blocks])
-    plan.run(transpose, job, units, memory_cycles(4 * out.nbytes), scratch_bytes(job.scratch_piece))
+    units = math.prod(items) * job.blocks[0] * job.blocks[1]
+    plan.run(transpose, job, units, memory_cycles(4 * out.nbytes))
 
 
-def copy(plan: Plan, source: Operand, out: Operand, divisor: float = 1.0) -> None:
+def copy(plan: Plan, source: Operand, out: Operand, divisor: int = 1) -> None:
     """out = source / divisor, for any layouts and types. The source broadcasts."""
     if out.size == 0:
         return
@@ -57,15 +47,13 @@ def copy(plan: Plan, source: Operand, out: Operand, divisor: float = 1.0) -> Non
         _transpose(plan, source.transpose(order), out.transpose(order))
         return
     streaming = streams(source.nbytes + out.nbytes) if out.strides[-1] == 1 else 0
-    job = Copy(rows_of(source), out.shape[-1], divisor, out, walk_of(out, 0, -1), out.strides[-1], streaming)
-    scratch = gather_bytes([job.source], PIECE) + scratch_bytes((out.element, PIECE))
-    plan.run(copy_elements, job, out.size, row_cycles(source, out), scratch, ELEMENT_ALIGN)
+    job = Copy(rows_of(source), out.shape[-1], divisor, out.data, walk_of(out, 0, -1), out.strides[-1], streaming)
+    plan.run(copy_elements, job, out.size, row_cycles(source, out), tuning.Copies.ALIGN)
 
 
-def zero(plan: Plan, out: Operand, divisor: float = 1.0) -> None:
+def zero(plan: Plan, out: Operand, divisor: int = 1) -> None:
     """out = 0 / divisor."""
-    word = plan.table([0])
-    copy(plan, Operand(word.slot, out.element, (), (), word.offset), out, divisor)
+    copy(plan, plan.zero(out.element), out, divisor)
 
 
 def contiguous(plan: Plan, operand: Operand, element: Element | None = None) -> Operand:
@@ -83,9 +71,9 @@ def untransposed(plan: Plan, operand: Operand) -> Operand:
     return contiguous(plan, operand) if _transposition(*as_rows(operand, operand.view(operand.shape))) else operand
 
 
-def parameter(plan: Plan, operand: Operand | None, element: Element) -> Operand:
+def parameter(plan: Plan, operand: Operand | None, element: Element) -> Pointer:
     """A small array as kernels take it: contiguous in the working type, or null."""
-    return contiguous(plan, operand, element.wide) if operand else Operand.null(element.wide)
+    return contiguous(plan, operand, element.wide).data if operand else absent(element.wide)
 
 
 def gradient(plan: Plan, needed: bool, out: Operand | None, shape: Shape, element: Element) -> Operand | None:
@@ -100,5 +88,5 @@ def dense(plan: Plan, result: Operand, *aliases: Operand | None) -> Operand:
         return staging
     for alias in aliases:
         if alias and alias.is_contiguous and (alias.shape, alias.element) == (result.shape, result.element):
-            plan.in_place.add((result.slot, alias.slot))
+            plan.in_place.add((result.base, alias.base))
     return result.view(result.shape)

@@ -8,7 +8,7 @@ from fastnorm._ops.common.rows import Walk
 from fastnorm._simd import math
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, spans
+from fastnorm._simd.memory import Pointer, spans
 from fastnorm._simd.value import Int, Value, Var
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -20,9 +20,9 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 
 
 class Epilogue(NamedTuple):
-    bias: Data  # null if absent, like the residual
+    bias: Pointer  # null if absent, like the residual
     activation: Int  # 0 for none, or 1 + its place in ACTIVATIONS
-    residual: Data
+    residual: Pointer
     residual_rows: Walk
 
 
@@ -33,7 +33,7 @@ def finish(sums: Block, rows: Int, columns: Int, out: Block, epilogue: Epilogue 
     functions = [None, *ACTIVATIONS.values()]
     for index in switch(epilogue.activation, range(len(functions))) if epilogue else [0]:
         for i in loop(rows):
-            residual = epilogue and epilogue.residual + (epilogue.residual_rows.offset(row + i) + column)
+            residual = epilogue.residual + (epilogue.residual_rows.offset(row + i) + column) if epilogue else None
             for span in spans(columns, lanes):
                 value = sums.at(i).data[span]
                 total = Var(activate(value) if (activate := functions[index]) else value)

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from fastnorm._ops.common.rows import Rows, Walk
-from fastnorm._plan.operand import Operand, merge_axes
+from fastnorm._plan.operand import Operand, Table, merge_axes
 from fastnorm._plan.plan import memory_cycles
+from fastnorm._runtime import tuning
 
 
 def walk(shape: Iterable[int], strides: Iterable[int]) -> Walk:
     (_, stride), *inner = merge_axes(shape, strides) or [(1, 0)]
-    return Walk(stride, len(inner), [number for axis in reversed(inner) for number in axis])
+    return Walk(stride, len(inner), Table([number for axis in reversed(inner) for number in axis]))
 
 
 def walk_of(operand: Operand, start: int = 0, stop: int | None = None) -> Walk:
@@ -18,21 +19,18 @@ def walk_of(operand: Operand, start: int = 0, stop: int | None = None) -> Walk:
 
 def rows_of(operand: Operand, first_row_axis: int = -1) -> Rows:
     """The axes from this one on must have a `step`."""
-    return Rows(operand, walk_of(operand, 0, first_row_axis), operand.step(first_row_axis))
+    return Rows(operand.data, walk_of(operand, 0, first_row_axis), operand.step(first_row_axis))
 
 
 def as_rows(*operands: Operand) -> list[Operand]:
     """Equally shaped operands with the longest last axis that they can share."""
     axes = merge_axes(operands[0].shape, *(operand.strides for operand in operands)) or [(1,) * (len(operands) + 1)]
     shape, *strides = zip(*axes, strict=True)
-    return [operand.view(shape, steps) for operand, steps in zip(operands, strides, strict=True)]
+    return [operand.view(shape, own) for operand, own in zip(operands, strides, strict=True)]
 
 
 def row_cycles(*operands: Operand) -> int:
     """About how long it takes to pass once over these results of `as_rows`."""
     gathered = sum(operand.size for operand in operands if operand.strides[-1] not in (0, 1))
     rows = operands[0].size // operands[0].shape[-1]
-    return memory_cycles(sum(operand.nbytes for operand in operands)) + gathered + rows * _CYCLES_PER_ROW
-
-
-_CYCLES_PER_ROW = 30
+    return memory_cycles(sum(operand.nbytes for operand in operands)) + gathered + rows * tuning.Copies.CYCLES_PER_ROW

@@ -7,15 +7,14 @@ each line. Code written on `Value`s serves all three.
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from fastnorm._runtime import tuning
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop
 from fastnorm._simd.memory import Pointer, Span, output_spans, spans
 from fastnorm._simd.shuffle import fold, fold_each, from_lanes, widened
-from fastnorm._simd.value import F64, Int, Kind, Value, Var, constant, lanes_of, maximum, pairwise
+from fastnorm._simd.value import F64, Bool, Int, Kind, Value, Var, constant, lanes_of, maximum, pairwise
 
-BAND = 4
-_CHAIN = 16  # the terms that a lane adds in the working type before its sum moves to float64
-_UNROLL = 4
+BAND = 4  # rows, whose folded sums make one short vector
 _LOWEST = float("-inf")
 
 
@@ -23,11 +22,11 @@ class Place(NamedTuple):
     """One vector's worth of a line."""
 
     span: Span
-    row: Int = None  # of `Columns`
+    row: Int | None = None  # of `Columns`
     member: int | None = None  # of a `Band`
 
     @property
-    def parameter(self) -> Span | Value:
+    def parameter(self) -> Span | Int:
         """The index of this place's weight."""
         return self.span if self.row is None else self.row
 
@@ -35,25 +34,27 @@ class Place(NamedTuple):
         return statistic.lane(self.member) if self.member is not None and statistic.lanes else statistic
 
 
-Step: TypeAlias = Sequence[Place]  # places that share their weight
-Terms: TypeAlias = Callable[[Step, Sequence[Sequence[Value]]], Sequence[Sequence[Value]]]  # each place's sums, updated
+Places: TypeAlias = Sequence[Place]  # places that share their weight
+Terms: TypeAlias = Callable[
+    [Places, Sequence[Sequence[Value]]], Sequence[Sequence[Value]]
+]  # each place's sums, updated
 
 
 def each(terms: Callable[[Place, Sequence[Value]], Sequence[Value]]) -> Terms:
-    return lambda step, sums: [terms(*pair) for pair in zip(step, sums, strict=True)]
+    return lambda places, sums: [terms(*pair) for pair in zip(places, sums, strict=True)]
 
 
-class Strip(NamedTuple):
+class Cells(NamedTuple):
     """One array's part of a line."""
 
     members: Sequence[Pointer]
-    stride: Int = None  # between the rows of `Columns`
+    stride: Int = 0  # between the rows of `Columns`
 
     def _find(self, place: Place) -> tuple[Pointer, Span]:
         return self.members[place.member or 0], place.span.moved(0 if place.row is None else place.row * self.stride)
 
-    def or_else(self, condition: Value, other: "Strip") -> "Strip":
-        """This strip if `condition` holds. Only for prefetching, since the other's stride and type are lost."""
+    def or_else(self, condition: Bool, other: "Cells") -> "Cells":
+        """These cells if `condition` holds. Only for prefetching, since the other's stride and type are lost."""
         pairs = zip(self.members, other.members, strict=True)
         return self._replace(members=[mine.where(condition, theirs.view(mine.element)) for mine, theirs in pairs])
 
@@ -65,7 +66,7 @@ class Strip(NamedTuple):
         data, span = self._find(place)
         data[span] = value
 
-    def write_beside(self, leader: "Strip", place: Place, value: Value) -> None:
+    def write_beside(self, leader: "Cells", place: Place, value: Value) -> None:
         """Write at a place that was chosen for `leader`, and so may not be aligned for streaming here."""
         mine, other = self.members[0], leader.members[0]
         alike = mine.element is other.element and (mine.address ^ other.address) & (CACHE_LINE - 1) == 0
@@ -77,7 +78,7 @@ class Strip(NamedTuple):
         data, span = self._find(place)
         if (
             span.count is None or place.row is not None
-        ) and span.slot * span.lanes * data.element.size % CACHE_LINE == 0:
+        ) and span.turn * span.lanes * data.element.size % CACHE_LINE == 0:
             for lane in range(0, span.lanes, CACHE_LINE // data.element.size):
                 data.prefetch(span.at + ahead + lane)
 
@@ -86,8 +87,8 @@ def _zeros(many: int, kind: Kind, lanes: int) -> list[Var]:
     return [Var(constant(0, kind, lanes)) for _ in range(many)]
 
 
-def _add(step: Step, chains: Sequence[Sequence[Var]], terms: Terms) -> None:
-    for place, sums, updated in zip(step, chains, terms(step, chains), strict=True):
+def _add(places: Places, chains: Sequence[Sequence[Var]], terms: Terms) -> None:
+    for place, sums, updated in zip(places, chains, terms(places, chains), strict=True):
         for chain, total in zip(sums, updated, strict=True):
             chain.set(place.span.keep(total, chain))
 
@@ -104,33 +105,38 @@ class Row(NamedTuple):
         """The index of this line's statistics."""
         return 0
 
-    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
+    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]:
         data = out.members[0]
         registers = data.element.wide.size // data.element.size  # narrowing two at once saves shuffles
-        for span in output_spans(data, self.length, registers * lanes_of(self.kind), streaming, _UNROLL // registers):
+        for span in output_spans(
+            data, self.length, registers * lanes_of(self.kind), streaming, tuning.Lines.UNROLL // registers
+        ):
             yield [Place(span)]
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
         """Float64 sums, in an order that depends on the length alone."""
-        lanes, unroll = self.registers * lanes_of(self.kind), (_UNROLL if many < 3 else _UNROLL // 2) // self.registers
+        lanes, unroll = (
+            self.registers * lanes_of(self.kind),
+            (tuning.Lines.UNROLL if many < 3 else tuning.Lines.UNROLL // 2) // self.registers,
+        )
         totals = _zeros(many, F64, lanes_of(F64))
-        for first, count in blocks(0, self.length, _CHAIN * unroll * lanes):
+        for first, count in blocks(0, self.length, tuning.Lines.CHAIN * unroll * lanes):
             chains = [_zeros(many, self.kind, lanes) for _ in range(unroll)]
             for span in spans(count, lanes, unroll, first):
-                _add([Place(span)], [chains[span.slot]], terms)
+                _add([Place(span)], [chains[span.turn]], terms)
             for total, parts in zip(totals, zip(*chains, strict=True), strict=True):
                 total += widened(pairwise(parts), F64)
         return [fold(total) for total in totals]
 
-    def largest(self, strip: Strip) -> Value:
+    def largest(self, cells: Cells) -> Value:
         """Leaving out NaN."""
-        peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(_UNROLL)]
-        for span in spans(self.length, lanes_of(self.kind), _UNROLL):
-            peaks[span.slot].set(maximum(peaks[span.slot], span.keep(strip.read(Place(span)), _LOWEST)))
+        peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(tuning.Lines.UNROLL)]
+        for span in spans(self.length, lanes_of(self.kind), tuning.Lines.UNROLL):
+            peaks[span.turn].set(maximum(peaks[span.turn], span.keep(cells.read(Place(span)), _LOWEST)))
         return fold(pairwise(peaks, maximum), maximum)
 
-    def first(self, strip: Strip) -> Value:
-        return strip.members[0][0]
+    def first(self, cells: Cells) -> Value:
+        return cells.members[0][0]
 
 
 class Band(NamedTuple):
@@ -144,32 +150,32 @@ class Band(NamedTuple):
     def statistic(self) -> Span:
         return Span(0, BAND, self.real)
 
-    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
-        return self._steps(0, self.length)
+    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]:
+        return self._sweep(0, self.length)
 
-    def _steps(self, first: Int, count: Int) -> Iterator[Step]:
+    def _sweep(self, first: Int, count: Int) -> Iterator[Places]:
         for span in spans(count, lanes_of(self.kind), start=first):
             yield [Place(span, member=member) for member in range(BAND)]
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
         lanes, totals = lanes_of(self.kind), _zeros(many, F64, BAND)
-        for first, count in blocks(0, self.length, _CHAIN * lanes):
+        for first, count in blocks(0, self.length, tuning.Lines.CHAIN * lanes):
             chains = [_zeros(many, self.kind, lanes) for _ in range(BAND)]
-            for step in self._steps(first, count):
-                _add(step, chains, terms)
+            for places in self._sweep(first, count):
+                _add(places, chains, terms)
             for total, members in zip(totals, zip(*chains, strict=True), strict=True):
                 total += fold_each(members).to(F64)
         return [total.get() for total in totals]
 
-    def largest(self, strip: Strip) -> Value:
+    def largest(self, cells: Cells) -> Value:
         peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(BAND)]
-        for step in self._steps(0, self.length):
-            for place, peak in zip(step, peaks, strict=True):
-                peak.set(maximum(peak, place.span.keep(strip.read(place), _LOWEST)))
+        for places in self._sweep(0, self.length):
+            for place, peak in zip(places, peaks, strict=True):
+                peak.set(maximum(peak, place.span.keep(cells.read(place), _LOWEST)))
         return fold_each(peaks, maximum)
 
-    def first(self, strip: Strip) -> Value:
-        return from_lanes([member[0] for member in strip.members])
+    def first(self, cells: Cells) -> Value:
+        return from_lanes([member[0] for member in cells.members])
 
 
 class Columns(NamedTuple):
@@ -179,33 +185,33 @@ class Columns(NamedTuple):
     kind: Kind
     statistic: Span
 
-    def steps(self, out: Strip, streaming: Int = 0) -> Iterator[Step]:
-        return self._steps(0, self.length)
+    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]:
+        return self._sweep(0, self.length)
 
-    def _steps(self, start: Int, stop: Int) -> Iterator[Step]:
+    def _sweep(self, start: Int, stop: Int) -> Iterator[Places]:
         span = self.statistic
-        for whole in cases(span.count == span.lanes):
+        for whole in cases(span.length == span.lanes):
             for row in loop(start, stop):
                 yield [Place(Span(0, span.lanes) if whole else span, row)]
 
     def sums(self, many: int, terms: Terms) -> list[Value]:
         totals = _zeros(many, F64, self.statistic.lanes)
-        for first, count in blocks(0, self.length, _CHAIN):
+        for first, count in blocks(0, self.length, tuning.Lines.CHAIN):
             chains = _zeros(many, self.kind, self.statistic.lanes)
-            for step in self._steps(first, first + count):
-                _add(step, [chains], terms)
+            for places in self._sweep(first, first + count):
+                _add(places, [chains], terms)
             for total, chain in zip(totals, chains, strict=True):
                 total += chain.to(F64)
         return [total.get() for total in totals]
 
-    def largest(self, strip: Strip) -> Value:
+    def largest(self, cells: Cells) -> Value:
         peak = Var(constant(_LOWEST, self.kind, self.statistic.lanes))
-        for (place,) in self._steps(0, self.length):
-            peak.set(maximum(peak, strip.read(place)))
+        for (place,) in self._sweep(0, self.length):
+            peak.set(maximum(peak, cells.read(place)))
         return peak.get()
 
-    def first(self, strip: Strip) -> Value:
-        return strip.members[0][self.statistic]
+    def first(self, cells: Cells) -> Value:
+        return cells.members[0][self.statistic]
 
 
 Line: TypeAlias = Row | Band | Columns

@@ -1,40 +1,37 @@
 """Kernels whose every output depends on the inputs at the same place. A unit is one element."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from fastnorm._ops.common.epilogue import ACTIVATIONS
-from fastnorm._ops.common.rows import Rows, pieces
-from fastnorm._simd import math
-from fastnorm._simd.memory import Data, Scratch, finish_streaming, output_spans
-from fastnorm._simd.value import Float, Int, Value, select
-
-PIECE = 2048  # the most elements of a strided row that are gathered at once
+from fastnorm._ops.common.rows import PIECE, Rows, pieces
+from fastnorm._simd.memory import Pointer, finish_streaming, output_spans
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Float, Int, Kind, Value, as_value, is_float
 
 
 class Map(NamedTuple):
-    formula: str
+    formula: Callable[..., Value]  # of a vector from each input, then the factors; floats are in the working type
     inputs: tuple[Rows, ...]
     width: Int
-    factor: Float
-    out: Data  # contiguous
+    factors: tuple[Float, ...]
+    out: Pointer  # contiguous
     streaming: Int
 
-
-def _formula(job: Map, x: Value, *others: Value) -> Value:
-    match job.formula:
-        case "swiglu":
-            return math.silu(x) * others[0].to(x.kind)
-        case "keep":
-            return x * select(others[0] != 0, job.factor.to(x.kind), 0)
-    return ACTIVATIONS[job.formula](x)
+    def scratch(self) -> list[Buffer]:
+        return [source.buffer(PIECE) for source in self.inputs]
 
 
-def map_rows(job: Map, start: Int, stop: Int, scratch: Scratch) -> None:
-    buffers = [source.buffer(scratch, PIECE) for source in job.inputs]
+def _working(value: Value, kind: Kind) -> Value:
+    return value.to(kind) if is_float(value.kind) else value
+
+
+def map_rows(job: Map, start: Value, stop: Value, *buffers: Pointer) -> None:
+    kind = job.out.element.kind
+    factors = [as_value(factor).to(kind) for factor in job.factors]
     for row, first, count in pieces(start, stop, job.width, PIECE):
         inputs = [source.row(row, count, buffer, first) for source, buffer in zip(job.inputs, buffers, strict=True)]
         out = job.out + (row * job.width + first)
         # Four registers at a time hide the latency of a long polynomial.
         for span in output_spans(out, count, 4 * out.element.lanes, job.streaming):
-            out[span] = _formula(job, *(source[span] for source in inputs))
+            out[span] = job.formula(*(_working(source[span], kind) for source in inputs), *factors)
     finish_streaming(job.streaming)

@@ -7,7 +7,7 @@ from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Span, spans
+from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
 from fastnorm._simd.value import Int, minimum, select
 
@@ -24,7 +24,7 @@ def panel_width(element: Element) -> int:
 class Block(NamedTuple):
     """c[i, j] = data[i * row_stride + j]"""
 
-    data: Data
+    data: Pointer
     row_stride: Int
 
     def at(self, row: Int, column: Int = 0) -> "Block":
@@ -84,19 +84,19 @@ def _copy_rows(rows: Int, columns: Int, source: View, out: Panels) -> None:
 def _copy_columns(rows: Int, columns: Int, source: View, out: Panels) -> None:
     """Spare lanes repeat the last column. Squares of 128 bits are loaded to their places, and transposed there."""
     lanes, quad = out.data.element.lanes, quad_lanes(out.data.element.kind)
-    whole = (source.row_stride == 1).to(rows.kind) * (rows & -quad)
-    line = CACHE_LINE // source.data.element.size
-    ahead = select(rows <= 4 * line, 3, 1) * lanes * source.step
+    whole = select(source.row_stride == 1, rows & -quad, 0)
+    per_line = CACHE_LINE // source.data.element.size
+    ahead = select(rows <= 4 * per_line, 3, 1) * lanes * source.step
     for j in loop(0, columns, lanes):
         starts = [source.at(0, minimum(j + lane, columns - 1)).data for lane in range(lanes)]
         target = out.column(j)
-        for first, count in blocks(0, whole, line):
+        for first, count in blocks(0, whole, per_line):
             for i in loop(first, first + count, quad):
                 stored = [join([start.stored(Span(i, quad)) for start in starts[lane::quad]]) for lane in range(quad)]
                 squares = [source.data.element.decode(vector).to(out.data.element.kind) for vector in stored]
-                for step, vector in enumerate(transpose_quads(squares)):
-                    target[Span((i + step) * out.row_stride, lanes)] = vector
-            for start in starts:  # afterwards, or with a power-of-two step these lines would evict those above
+                for row, vector in enumerate(transpose_quads(squares)):
+                    target[Span((i + row) * out.row_stride, lanes)] = vector
+            for start in starts:  # afterwards, or with a power-of-two step these cache lines would evict those above
                 start.prefetch(first + ahead)
         with when(whole < rows):
             for i in loop(whole, rows):

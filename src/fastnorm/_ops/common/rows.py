@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import Merged, cases, loop, repeat_while, when
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
-from fastnorm._simd.value import Int, Value, Var, as_value, minimum, round_up
+from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Bool, Int, Value, Var, as_value, minimum, round_up
+
+PIECE = tuning.Copies.PIECE
 
 
 class Walk(NamedTuple):
@@ -14,7 +18,7 @@ class Walk(NamedTuple):
 
     stride: Int  # of the outermost
     inner_axes: Int = 0
-    table: Data = None  # size and stride of each inner one, the innermost first
+    table: Pointer | None = None  # size and stride of each inner one, the innermost first
 
     def offset(self, index: Int) -> Value:
         if self.table is None:
@@ -31,13 +35,17 @@ class Walk(NamedTuple):
 class Rows(NamedTuple):
     """An input as a list of rows, which a kernel always sees as contiguous."""
 
-    data: Data
+    data: Pointer
     walk: Walk
-    step: Int = None  # between the elements of a row; None promises 1
+    step: Int | None = None  # None promises 1
 
-    def buffer(self, scratch: Scratch, count: Int) -> Pointer:
-        """Room for `row` to gather into, taken only if it needs any."""
-        return scratch.take(self.data.element, 0 if self.step is None else (self.step != 1).to(self.step.kind) * count)
+    @property
+    def is_contiguous(self) -> Bool:
+        return self.step is None or self.step == 1
+
+    def buffer(self, count: Int) -> Buffer:
+        """Room for `row` to gather into."""
+        return Buffer(self.data.element, count, self.step is not None and self.step != 1)
 
     def row(self, index: Int, count: Int, buffer: Pointer, first: Int = 0) -> Pointer:
         """`count` elements of a row from its `first`: where they lie, or gathered into `buffer`."""
@@ -52,7 +60,7 @@ class Rows(NamedTuple):
     def band(self, first: Int, real: Int, height: int, count: Int, buffer: Pointer) -> list[Pointer]:
         """`height` rows, of which only the first `real` may be read. Evenly spaced ones cost an addition each."""
         addresses = Merged()
-        for is_even in cases((self.step == 1) & (self.walk.inner_axes == 0)):
+        for is_even in cases(self.is_contiguous & (self.walk.inner_axes == 0)):
             if is_even:
                 rows = [self.data + (first + i) * self.walk.stride for i in range(height)]
             else:
@@ -76,7 +84,7 @@ def gather(buffer: Pointer, start: Pointer, step: Int, count: Int) -> None:
 
 def pieces(start: Int, stop: Int, width: Int, longest: Int) -> Iterator[tuple[Value, Value, Value]]:
     """Cut a range of the elements of rows `width` long into (row, first column, count)."""
-    row, column = (Var(index) for index in divmod(start, width))
+    row, column = (Var(index) for index in divmod(as_value(start), width))
     left = Var(stop - start)
     with repeat_while(lambda: left > 0):
         count = minimum(minimum(width - column, left), longest)

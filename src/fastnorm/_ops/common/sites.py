@@ -1,26 +1,27 @@
 """Where the lines of each unit of work lie in a job's arrays."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from fastnorm._ops.common.lines import BAND, Band, Columns, Line, Row, Strip
+from fastnorm._ops.common.lines import BAND, Band, Cells, Columns, Line, Row
 from fastnorm._ops.common.rows import Rows, Walk, fill, gather
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span
-from fastnorm._simd.value import Int, Kind, ceil_div, lanes_of, minimum, round_up, select
+from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Int, Kind, Value, ceil_div, lanes_of, minimum, round_up, select
 
 
 class Planes(NamedTuple):
     """An input as a list of matrices, to be taken as `Columns`."""
 
-    data: Data
+    data: Pointer
     walk: Walk
     stride: Int
     step: Int
 
-    def buffer(self, scratch: Scratch, count: Int) -> Pointer:
-        return Rows(self.data, self.walk, self.step).buffer(scratch, count)
+    def buffer(self, count: Int) -> Buffer:
+        return Buffer(self.data.element, count, self.step != 1)
 
 
 def column_lanes(kind: Kind) -> int:
@@ -35,85 +36,92 @@ def spare_size(length: Int) -> Int:
 
 class Site(NamedTuple):
     line: Line
-    inputs: list[Strip | None]
+    inputs: list[Cells | None]
     outer: Int  # the index of the first row, or of the plane
-    column: Int = None
-    width: Int = None  # of a plane
+    column: Int = 0
+    width: Int = 1  # of a plane
     spare: Pointer | None = None
 
-    def output(self, out: Pointer) -> Strip:
+    def output(self, out: Pointer) -> Cells:
         """Of a contiguous array."""
         line = self.line
         if isinstance(line, Columns):
-            return Strip([out + (self.outer * line.length * self.width + self.column)], self.width)
+            return Cells([out + (self.outer * line.length * self.width + self.column)], self.width)
         first = out + self.outer * line.length
         if isinstance(line, Row) or self.spare is None:
-            return Strip([first])
-        return Strip(
+            return Cells([first])
+        return Cells(
             [(first + i * line.length).where(i < line.real, self.spare.view(out.element)) for i in range(BAND)]
         )
 
     def statistics(self, array: Pointer) -> Pointer:
-        return array + (self.outer if self.width is None else self.outer * self.width + self.column)
+        return array + (self.outer * self.width + self.column)
 
 
 class Grid(NamedTuple):
     """How an array divides into lines. A unit is a row, a band of rows, or one vector of a plane's columns."""
 
     length: Int
-    width: Int = None  # of a plane, for columns
-    rows: Int = None  # their number, for bands
+    width: Int | None = None  # of a plane, for columns
+    rows: Int | None = None  # their number, for bands
     ahead: Int = 0  # from an element to its like in the next unit, for prefetching; 0 for none
+
+    def scratch(self, *inputs: Rows | Planes | None) -> list[Buffer]:
+        """For `Sites`: the spare lines of a band, then room to gather each input."""
+        given = [source for source in inputs if source]
+        lines = column_lanes(given[0].data.element.kind) if self.width is not None else 1 if self.rows is None else BAND
+        spare = Buffer(FLOAT64, spare_size(self.length), self.rows is not None)
+        return [spare, *(source.buffer(lines * self.length) for source in given)]
 
 
 class Sites:
     """Finds units in some inputs, gathering strided rows into scratch."""
 
-    def __init__(self, grid: Grid, inputs: Sequence[Rows | Planes | None], scratch: Scratch) -> None:
-        self._grid, self._inputs = grid, inputs
+    def __init__(self, grid: Grid, inputs: Sequence[Rows | Planes | None], scratch: Sequence[Pointer]) -> None:
+        self._grid, self._inputs, (self._zeros, *self._buffers) = grid, inputs, scratch
         self._kind = next(filter(None, inputs)).data.element.kind
-        lines = column_lanes(self._kind) if grid.width is not None else 1 if grid.rows is None else BAND
-        self._buffers = [source and source.buffer(scratch, lines * grid.length) for source in inputs]
-        self._zeros = scratch.take(FLOAT64, 0 if grid.rows is None else spare_size(grid.length))
 
     def __call__(self, start: Int, stop: Int) -> Iterator[Site]:
-        find = self._columns if self._grid.width is not None else self._row if self._grid.rows is None else self._band
-        return map(find, loop(start, stop))
+        for unit in loop(start, stop):
+            if self._grid.width is not None:
+                yield self._columns(unit, self._grid.width)
+            else:
+                yield self._row(unit) if self._grid.rows is None else self._band(unit, self._grid.rows)
 
-    def _read(self, source: Data, buffer: Data, row: Int) -> Pointer:
-        return source.row(row, self._grid.length, buffer)
+    def _each_input(self, find: Callable[[Any, Pointer], Cells]) -> list[Cells | None]:
+        buffers = iter(self._buffers)
+        return [find(source, next(buffers)) if source else None for source in self._inputs]
 
-    def _row(self, unit: Int) -> Site:
-        pairs = zip(self._inputs, self._buffers, strict=True)
-        strips = [source and Strip([self._read(source, buffer, unit)]) for source, buffer in pairs]
-        return Site(Row(self._grid.length, self._kind), strips, unit)
+    def _row(self, unit: Value) -> Site:
+        def find(source: Rows, buffer: Pointer) -> Cells:
+            return Cells([source.row(unit, self._grid.length, buffer)])
 
-    def _band(self, unit: Int) -> Site:
+        return Site(Row(self._grid.length, self._kind), self._each_input(find), unit)
+
+    def _band(self, unit: Value, rows: Int) -> Site:
         length, first = self._grid.length, unit * BAND
-        real = minimum(self._grid.rows - first, BAND)
+        real = minimum(rows - first, BAND)
         with when(real < BAND, likely=False):
             fill(self._zeros, length)
 
-        def strip(source: Data, buffer: Data) -> Strip:
-            rows = source.band(first, real, BAND, length, buffer)
-            return Strip([row.where(i < real, self._zeros.view(row.element)) for i, row in enumerate(rows)])
+        def find(source: Rows, buffer: Pointer) -> Cells:
+            members = source.band(first, real, BAND, length, buffer)
+            return Cells([row.where(i < real, self._zeros.view(row.element)) for i, row in enumerate(members)])
 
-        strips = [source and strip(source, buffer) for source, buffer in zip(self._inputs, self._buffers, strict=True)]
-        return Site(Band(length, self._kind, real), strips, first, spare=self._zeros + spare_size(length) // 2)
+        spare = self._zeros + spare_size(length) // 2
+        return Site(Band(length, self._kind, real), self._each_input(find), first, spare=spare)
 
-    def _columns(self, unit: Int) -> Site:
-        width, lanes = self._grid.width, column_lanes(self._kind)
+    def _columns(self, unit: Value, width: Int) -> Site:
+        lanes = column_lanes(self._kind)
         outer, block = divmod(unit, ceil_div(width, lanes))
         column = block * lanes
-
         length, count = self._grid.length, minimum(width - column, lanes)
 
-        def strip(source: Data, buffer: Data) -> Strip:
+        def find(source: Planes, buffer: Pointer) -> Cells:
             start = source.data + (source.walk.offset(outer) + column * source.step)
             with when(source.step != 1, likely=False):
                 for row in loop(length):
                     gather(buffer + row * lanes, start + row * source.stride, source.step, count)
-            return Strip([start.where(source.step == 1, buffer)], select(source.step == 1, source.stride, lanes))
+            return Cells([start.where(source.step == 1, buffer)], select(source.step == 1, source.stride, lanes))
 
-        strips = [source and strip(source, buffer) for source, buffer in zip(self._inputs, self._buffers, strict=True)]
-        return Site(Columns(length, self._kind, Span(0, lanes, count)), strips, outer, column, width)
+        return Site(Columns(length, self._kind, Span(0, lanes, count)), self._each_input(find), outer, column, width)

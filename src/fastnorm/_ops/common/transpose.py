@@ -4,22 +4,22 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, Panels, View, pack
 from fastnorm._ops.common.rows import Walk
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import loop
-from fastnorm._simd.element import Element
-from fastnorm._simd.memory import Data, Scratch, Span, padded, spans
-from fastnorm._simd.value import Int, ceil_div, minimum, unravel
+from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Int, Value, ceil_div, minimum, unravel
 
-SIDE = 64  # each side reads or writes runs of several cache lines, and the block stays in the first-level cache
-_ROWS_AHEAD = 8
+SIDE = tuning.Copies.SIDE
 
 
 class Transpose(NamedTuple):
     """out[item, i, j] = source[item, j, i], where the last axis of each is contiguous."""
 
-    source: Data
+    source: Pointer
     source_items: Walk
     source_stride: Int
-    out: Data
+    out: Pointer
     out_items: Walk
     out_stride: Int
     rows: Int  # of out
@@ -29,15 +29,14 @@ class Transpose(NamedTuple):
     def blocks(self) -> tuple[Int, Int]:
         return ceil_div(self.rows, SIDE), ceil_div(self.columns, SIDE)
 
-    @property
-    def scratch_piece(self) -> tuple[Element, Int]:
+    def scratch(self) -> list[Buffer]:
         wide = self.out.element.wide
-        return wide, SIDE * padded(SIDE, wide)
+        return [Buffer(wide, SIDE * padded(SIDE, wide))]
 
 
-def transpose(job: Transpose, start: Int, stop: Int, scratch: Scratch) -> None:
-    wide, size = job.scratch_piece
-    turned = Block(scratch.take(wide, size), size // SIDE)
+def transpose(job: Transpose, start: Value, stop: Value, buffer: Pointer) -> None:
+    wide = buffer.element
+    turned = Block(buffer, padded(SIDE, wide))
     for unit in loop(start, stop):
         item, row_block, column_block = unravel(unit, *job.blocks)
         i, j = row_block * SIDE, column_block * SIDE
@@ -47,5 +46,5 @@ def transpose(job: Transpose, start: Int, stop: Int, scratch: Scratch) -> None:
         pack(rows, columns, source.at(i, j), Panels.plain(turned))
         for row in loop(rows):
             for span in spans(columns, wide.lanes):
-                out.at(row + _ROWS_AHEAD).data.prefetch(span.at)
+                out.at(row + tuning.Copies.ROWS_AHEAD).data.prefetch(span.at)
                 out.at(row).data[span] = turned.at(row).data[Span(span.at, span.lanes)]

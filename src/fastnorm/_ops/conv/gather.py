@@ -7,83 +7,80 @@ k runs through the phases, and within each through (depth tap, channel, width ta
 the input in depth are then the two ends of a phase's range, and are left out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import Walk, fill
-from fastnorm._ops.conv.output import Output, write_line
-from fastnorm._ops.conv.slab import Box, Slab, Tiling, fill_slab
+from fastnorm._ops.conv.output import Volumes, write_sheet
+from fastnorm._ops.conv.slab import Box, Boxes, Slab, fill_slab
+from fastnorm._ops.conv.taps import Terms
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, loop, when
-from fastnorm._simd.element import INDEX, Element
-from fastnorm._simd.memory import Data, Pointer, Scratch, padded
-from fastnorm._simd.value import I64, Int, Value, Var, ceil_div, maximum, minimum, select, unravel
-
-_TOGETHER = 4  # input channels that share the reading of a tap's entry
-_DEPTH = 192  # terms of one tile's sum: its weights and its patches then share the first-level cache
+from fastnorm._simd.element import INDEX
+from fastnorm._simd.memory import Pointer, padded
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Int, Value, ceil_div, maximum, minimum, select, unravel
 
 
 class Reorder(NamedTuple):
     """The weight, and where its copy goes: a row for each output channel, in the order of k and the working type."""
 
-    weight: Data
+    weight: Pointer
     out_channels: Walk
     in_channels: Int
     in_stride: Int
     taps: Int
-    table: Data  # for each tap: its offset in the weight, its k for the first input channel, and its step in k
+    table: Pointer  # as `list_terms` writes it
     out: Block
 
-    def copy_row(self, channel: Int) -> None:
-        """In the weight's own order, since a transposed one has few elements of a row in each cache line."""
-        weights, row = self.weight + self.out_channels.offset(channel), self.out.at(channel).data
-        for first in loop(0, self.in_channels, _TOGETHER):
-            channels = [minimum(first + step, self.in_channels - 1) for step in range(_TOGETHER)]
-            for tap in loop(self.taps):
-                offset, k, k_step = (self.table[3 * tap + field] for field in range(3))
-                weights.prefetch((first + 2 * _TOGETHER + tap % _TOGETHER) * self.in_stride + offset)
-                for c in channels:
-                    row[k + c * k_step] = weights[c * self.in_stride + offset]
 
-
-def reorder_weight(job: Reorder, start: Int, stop: Int, scratch: Scratch) -> None:
-    """A unit is an output channel."""
-    for channel in loop(start, stop):
-        job.copy_row(channel)
+def reorder_weight(job: Reorder, start: Value, stop: Value) -> None:
+    """A unit is an output channel, read in its own order: a transposed weight has few of its taps in a cache line."""
+    together = tuning.Conv.REORDERED_TOGETHER
+    for out_channel in loop(start, stop):
+        weights, row = job.weight + job.out_channels.offset(out_channel), job.out.at(out_channel).data
+        for first in loop(0, job.in_channels, together):
+            channels = [minimum(first + turn, job.in_channels - 1) for turn in range(together)]
+            for tap in loop(job.taps):
+                offset, k, k_stride = (job.table[3 * tap + field] for field in range(3))
+                weights.prefetch((first + 2 * together + tap % together) * job.in_stride + offset)
+                for channel in channels:
+                    row[k + channel * k_stride] = weights[channel * job.in_stride + offset]
 
 
 class Convolution(NamedTuple):
-    """What every way to convolve needs. A unit is (group, box, part of the output channels)."""
+    """What every way to convolve needs. A unit is (group, box, block of the output channels)."""
 
     slab: Slab
-    tiling: Tiling
-    out: Output
+    boxes: Boxes
+    out: Volumes
     weight: Block
     groups: Int
     in_channels: Int  # like those below, of one group
     out_channels: Int
-    part: Int
+    channel_block: Int
     chunk: Int  # output channels whose sums are in scratch at once
 
     @property
-    def line(self) -> Int:
-        return padded(self.tiling.block.height * self.tiling.row, self.weight.data.element)
+    def sheet(self) -> Int:
+        return padded(self.boxes.length(self.boxes.block), self.weight.data.element)
 
-    def scratch_pieces(self, phases: int) -> list[tuple[Element, Int]]:
-        """The slab, its table, and lines of sums for this many phases."""
-        wide, table = self.weight.data.element, self.slab.table_size(self.tiling.block)
-        return [(wide, self.in_channels * self.slab.pitch), (INDEX, table), (wide, phases * self.chunk * self.line)]
+    def buffers(self, phases: int) -> list[Buffer]:
+        """The slab, its table, and sheets of sums for this many phases."""
+        wide, table = self.weight.data.element, Buffer(INDEX, self.slab.table_size(self.boxes.block))
+        return [Buffer(wide, self.in_channels * self.slab.pitch), table, Buffer(wide, phases * self.chunk * self.sheet)]
 
     def chunks(self, start: Int, stop: Int, slab: Pointer, table: Pointer) -> Iterator[tuple[Box, Value, Value]]:
         """Fill the slab of each unit, and give its box with each (first output channel, count)."""
         for unit in loop(start, stop):
-            group, index, part = unravel(unit, self.tiling.boxes, ceil_div(self.out_channels, self.part))
-            box = self.tiling.box(index)
-            fill_slab(self.slab, self.tiling, box, group * self.in_channels, self.in_channels, slab, table)
-            end = minimum((part + 1) * self.part, self.out_channels)
-            for first, count in blocks(part * self.part, end, self.chunk):
+            group, index, block = unravel(unit, self.boxes.total, ceil_div(self.out_channels, self.channel_block))
+            box = self.boxes.box(index)
+            fill_slab(self.slab, self.boxes, box, group * self.in_channels, self.in_channels, slab, table)
+            end = minimum((block + 1) * self.channel_block, self.out_channels)
+            for first, count in blocks(block * self.channel_block, end, self.chunk):
                 yield box, group * self.out_channels + first, count
 
 
@@ -94,7 +91,7 @@ def sum_terms(
     with when(terms == 0):
         fill(sums.data, rows * sums.row_stride)
     width = panel_width(patches.element)
-    for k, count in blocks(0, terms, ceil_div(terms, maximum(ceil_div(terms, _DEPTH), 1))):
+    for k, count in blocks(0, terms, ceil_div(terms, maximum(ceil_div(terms, tuning.Conv.DEPTH), 1))):
         right, addend = (
             Right(patches, 0, width, offsets=offsets + k, padded=True),
             Block(sums.data.only_if(k != 0), sums[1]),
@@ -104,43 +101,51 @@ def sum_terms(
 
 class Gather(NamedTuple):
     convolution: Convolution
-    starts: tuple[Data, Data, Data]  # for each phase of each axis, and for its end: the taps of earlier phases
-    depth_shifts: Data  # of each depth tap
-    offsets: Data  # in the slab, of each k
+    offsets: Pointer  # in the slab, of each k
 
-    def scratch_pieces(self) -> list[tuple[Element, Int]]:
-        return self.convolution.scratch_pieces(phases=2)
+    def scratch(self) -> list[Buffer]:
+        return self.convolution.buffers(phases=2)
 
 
-def _terms(job: Gather, phase: tuple[Int, Int, Int], position: Int) -> tuple[Value, Value]:
-    """The first k and their number, for one plane of one phase."""
-    conv = job.convolution
-    before_d, before_h, before_w = (starts[at] for starts, at in zip(job.starts, phase, strict=True))
-    d, h, w = (starts[at + 1] - starts[at] for starts, at in zip(job.starts, phase, strict=True))
-    all_h, all_w = job.starts[1][conv.out.height.count], job.starts[2][conv.out.width.count]
-    earlier = before_d * all_h * all_w + d * (before_h * all_w + h * before_w)
-    low, high = Var(0), Var(0)
-    for tap in loop(before_d, before_d + d):
-        index = position * conv.slab.depth.step + job.depth_shifts[tap]
-        low += (index < 0).to(I64)
-        high += (index < conv.slab.depth.size).to(I64)
-    return conv.in_channels * (earlier + low * h * w), conv.in_channels * (high - low) * h * w
+class _Plane(NamedTuple):
+    """One depth position of a box, for a chunk of output channels."""
+
+    box: Box
+    position: Value
+    sheet: Pointer
+    channel: Value
+    channels: Value
 
 
-def convolve(job: Gather, start: Int, stop: Int, scratch: Scratch) -> None:
+def _sum_phase(job: Gather, plane: _Plane, leaders: Sequence[Value], sums: Block) -> None:
+    conv, depth = job.convolution, job.convolution.slab.depth
+    terms = Terms.of([depth.taps, conv.slab.height.taps, conv.slab.width.taps], leaders)
+    first_plane = plane.position * depth.taps.hop + depth.taps.shift(leaders[0])
+    low, high = depth.between(first_plane, depth.taps.advance, terms.depth)
+    k, count = terms.first_k(low, conv.in_channels), conv.in_channels * (high - low) * terms.plane
+    length = conv.boxes.length(plane.box.size)
+    sum_terms(conv.weight.at(plane.channel, k), plane.sheet, job.offsets + k, count, plane.channels, length, sums)
+
+
+def _convolve_plane(job: Gather, plane: _Plane, sums: Block) -> None:
     conv, out = job.convolution, job.convolution.out
-    slab, table, buffer = (scratch.take(*piece) for piece in job.scratch_pieces())
-    sums, together = Block(buffer, conv.line), select(out.width.count == 2, 2, 1)
+    depth, height, width = conv.slab.depth.taps, conv.slab.height.taps, conv.slab.width.taps
+    in_pairs = width.phases == 2
+    for d in loop(depth.leaders):
+        out_plane = plane.position * depth.phases + depth.phase(d)
+        for h in loop(select(out_plane < out.depth.size, height.leaders, 0)):
+            for w in loop(select(in_pairs, 1, width.leaders)):
+                for leader in loop(w, select(in_pairs, 2, w + 1)):
+                    odd = select(in_pairs, width.phase(leader), 0)
+                    _sum_phase(job, plane, (d, h, leader), sums.at(odd * plane.channels))
+                phase = height.phase(h), select(in_pairs, 0, width.phase(w))
+                write_sheet(out, conv.boxes, plane.box, out_plane, phase, plane.channel, plane.channels, sums)
+
+
+def convolve(job: Gather, start: Value, stop: Value, slab: Pointer, table: Pointer, sums: Pointer) -> None:
+    """Phases that have no tap are left as they are."""
+    conv = job.convolution
     for box, channel, channels in conv.chunks(start, stop, slab, table):
-        length = box.size.height * conv.tiling.row
         for slot in loop(box.size.depth):
-            position, line = box.first.depth + slot, slab + slot * conv.slab.plane
-            for d in loop(out.depth.at(position)):
-                for h in loop(out.height.count):
-                    for w in loop(0, out.width.count, together):
-                        for odd in loop(together):
-                            k, terms = _terms(job, (d, h, w + odd), position)
-                            weight, phase_sums = conv.weight.at(channel, k), sums.at(odd * channels)
-                            sum_terms(weight, line, job.offsets + k, terms, channels, length, phase_sums)
-                        plane = position * out.depth.count + d
-                        write_line(out, conv.tiling, box, plane, (h, w), channel, channels, sums)
+            plane = _Plane(box, box.first.depth + slot, slab + slot * conv.slab.plane, channel, channels)
+            _convolve_plane(job, plane, Block(sums, conv.sheet))

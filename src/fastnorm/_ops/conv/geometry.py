@@ -1,10 +1,14 @@
 """Checking a convolution's options against its arrays, and the shape that follows."""
 
+import math
 from typing import Any, NamedTuple
 
 from fastnorm._ops.conv.slab_plan import Window
 from fastnorm._plan.arguments import flat, integer, integers
 from fastnorm._plan.operand import Operand, Shape
+from fastnorm._plan.size import smaller
+
+MOST_TAPS = 1 << 24  # a call keeps a few words for each
 
 
 class Options(NamedTuple):
@@ -77,6 +81,8 @@ def geometry(x: Operand, weight: Operand, options: Options) -> tuple[list[Window
         )
     if weight.ndim != 5 or 0 in weight.shape[2:]:
         raise ValueError(f"weight has shape {weight.shape}, expected 5 axes and a kernel that is not empty")
+    if math.prod(weight.shape[2:]) > MOST_TAPS:
+        raise ValueError(f"weight has a kernel of {weight.shape[2:]}, expected at most {MOST_TAPS} taps")
     strides, dilations = _three("stride", options.stride, 1), _three("dilation", options.dilation, 1)
     extras = _three("output_padding", options.output_padding, 0)
     if any(extra >= max(limits) for extra, *limits in zip(extras, strides, dilations, strict=True)):
@@ -89,7 +95,7 @@ def geometry(x: Operand, weight: Operand, options: Options) -> tuple[list[Window
         else (size + sum(pad) - reach - 1) // stride + 1
         for size, stride, reach, extra, pad in zip(x.shape[-3:], strides, reaches, extras, pads, strict=True)
     )
-    if min(sizes) < 1:
+    if smaller(*sizes) < 1:
         raise ValueError(
             f"the output would have size {sizes}, expected at least 1 on each axis: x has size {x.shape[-3:]} and "
             f"weight a kernel of {weight.shape[2:]}, with padding {options.padding}, "

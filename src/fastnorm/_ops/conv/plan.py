@@ -7,6 +7,7 @@ from fastnorm._ops.conv.weight_gradient_plan import correlate
 from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import Input, OptionalInput, Output
 
 
 def _batched(operand: Operand) -> Operand:
@@ -15,10 +16,10 @@ def _batched(operand: Operand) -> Operand:
 
 def plan_conv(
     plan: Plan,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    out: Operand | None = None,
+    x: Input,
+    weight: Input,
+    bias: OptionalInput,
+    out: Output,
     *,
     options: Options,
 ) -> Operand:
@@ -32,12 +33,12 @@ def plan_conv(
 
 def plan_conv_backward(
     plan: Plan,
-    dy: Operand,
-    x: Operand,
-    weight: Operand,
-    out_x: Operand | None = None,
-    out_weight: Operand | None = None,
-    out_bias: Operand | None = None,
+    dy: Input,
+    x: Input,
+    weight: Input,
+    out_x: Output,
+    out_weight: Output,
+    out_bias: Output,
     *,
     options: Options,
     needs: tuple[bool, ...],

@@ -1,23 +1,37 @@
-"""A cache-sized copy of the input, in which every tap sees a box of positions as contiguous lines.
+"""A cache-sized copy of the input, in which every tap sees a box of positions as contiguous sheets.
 
-Along one axis, a tap reads index `position * step + shift`. A run is a copy of the input at those indices for one
-shift, `extra` slots longer than the box, so that it also serves the shifts a few steps further on. Extra
+Along one axis, a tap reads index `position * hop + shift`. A run is a copy of the input at those indices for one
+shift, `extra` slots longer than the box, so that it also serves the shifts a few hops further on. Extra
 slots of the width leave a gap after each row, whose sums are wasted; narrow rows have a run for each shift instead.
 The layout is
 
     [channel] [width run] [height run] [depth run] [depth slot] [height slot] [sample] [width slot]
 
-and the last three make a line. Padding is zero, but planes that lie wholly in it are skipped and never filled.
+and the last three make a sheet. Padding is zero, but planes that lie wholly in it are skipped and never filled.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastnorm._ops.conv.taps import Taps
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Span
+from fastnorm._simd.memory import Pointer, Span
 from fastnorm._simd.shuffle import every_other, iota, join
-from fastnorm._simd.value import I32, Int, Value, Var, ceil_div, clamp, constant, maximum, minimum, select, unravel
+from fastnorm._simd.value import (
+    I32,
+    Int,
+    Value,
+    Var,
+    as_value,
+    ceil_div,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    select,
+    unravel,
+)
 
 _PADDING = -(1 << 63)  # in place of the offset of a row
 
@@ -25,15 +39,27 @@ _PADDING = -(1 << 63)  # in place of the offset of a row
 class Axis(NamedTuple):
     size: Int  # of the input
     stride: Int
-    step: Int
+    taps: Taps
     runs: Int
-    shifts: Data  # of each run
     extra: Int
+
+    def run_shift(self, run: Int) -> Value:
+        """Taps of several phases may have one shift, and then have one run."""
+        return as_value(self.taps._replace(dilation=maximum(self.taps.dilation, self.taps.phases)).shift(run))
+
+    def place(self, tap: Int) -> tuple[Value, Value]:
+        """The run that a tap reads, and the slot where it starts."""
+        shift = self.taps.shift(tap)
+        run = minimum(tap, shift - self.taps.first_shift) % self.runs
+        return run, (shift - self.run_shift(run)) // self.taps.hop
 
     def inside(self, shift: Int, first: Int, count: Int) -> tuple[Value, Value]:
         """The range of `count` positions from `first` whose indices lie in the input."""
-        start = first * self.step + shift
-        low, high = (minimum(ceil_div(maximum(end - start, 0), self.step), count) for end in (0, self.size))
+        return self.between(first * self.taps.hop + shift, self.taps.hop, count)
+
+    def between(self, start: Int, spacing: Int, count: Int) -> tuple[Value, Value]:
+        """The range of `count` evenly spaced indices that lie in the input."""
+        low, high = (minimum(ceil_div(maximum(end - start, 0), spacing), count) for end in (0, self.size))
         return low, high
 
 
@@ -51,7 +77,7 @@ class Box(NamedTuple):
     size: Extent
 
 
-class Tiling(NamedTuple):
+class Boxes(NamedTuple):
     whole: Extent
     block: Extent
     gap: Int = 0  # the extra slots of the width
@@ -61,7 +87,7 @@ class Tiling(NamedTuple):
         return [ceil_div(size, block) for size, block in zip(self.whole, self.block, strict=True)]
 
     @property
-    def boxes(self) -> Int:
+    def total(self) -> Int:
         samples, depth, height, width = self.counts
         return samples * depth * height * width
 
@@ -74,6 +100,10 @@ class Tiling(NamedTuple):
         """From one height slot to the next."""
         return self.block.samples * self.sample_row
 
+    def length(self, size: Extent) -> Int:
+        """Of the sheet of a box, up to the last position that it holds."""
+        return (size.height - 1) * self.row + (size.samples - 1) * self.sample_row + size.width
+
     def box(self, index: Int) -> Box:
         first = [at * block for at, block in zip(unravel(index, *self.counts[1:]), self.block, strict=True)]
         count = [minimum(size - at, block) for at, size, block in zip(first, self.whole, self.block, strict=True)]
@@ -81,7 +111,7 @@ class Tiling(NamedTuple):
 
 
 class Slab(NamedTuple):
-    data: Data  # the input
+    data: Pointer  # the input
     sample_stride: Int
     channel_stride: Int
     depth: Axis
@@ -94,11 +124,11 @@ class Slab(NamedTuple):
         return (block.height + self.height.extra) * block.samples
 
 
-def _list_rows(slab: Slab, block: Extent, box: Box, shift: Int, table: Pointer) -> Value:
-    """Note where in a plane of the input each row of a line starts, and return their number."""
+def _list_rows(slab: Slab, block: Extent, box: Box, shift: Int, table: Pointer) -> Int:
+    """Note where in a plane of the input each row of a sheet starts, and return their number."""
     slots = box.size.height + slab.height.extra
     for slot in loop(slots):
-        index = (box.first.height + slot) * slab.height.step + shift
+        index = (box.first.height + slot) * slab.height.taps.hop + shift
         for sample in loop(block.samples):
             offset = index * slab.height.stride + (box.first.samples + sample) * slab.sample_stride
             is_real = (index >= 0) & (index < slab.height.size) & (sample < box.size.samples)
@@ -107,23 +137,23 @@ def _list_rows(slab: Slab, block: Extent, box: Box, shift: Int, table: Pointer) 
 
 
 class _Rows(NamedTuple):
-    """What the lines of one height run and one width run share."""
+    """What the sheets of one height run and one width run share."""
 
     table: Pointer
-    count: Int
+    number: Int
     width: Int
     low: Value  # the width slots that lie in the input
     high: Value
     step: Int  # between them, in the input's elements
     source_ahead: Int  # like the next, to the same place in a later channel, for prefetching
-    line_ahead: Int
+    sheet_ahead: Int
 
 
-def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
+def _fill_sheet(rows: _Rows, source: Pointer, sheet: Pointer, step: int) -> None:
     """Right to left, so that a vector that overruns its row is overwritten. A `step` of 0 stands for any."""
-    kind, lanes = line.element.kind, line.element.lanes
+    kind, lanes = sheet.element.kind, sheet.element.lanes
     vectors = ceil_div(rows.width, lanes)
-    line[Span(rows.count * rows.width, 2 * lanes)] = 0.0  # what spare lanes read: stale bits could be slow subnormals
+    sheet[Span(rows.number * rows.width, 2 * lanes)] = 0.0  # what spare lanes read: stale bits could be slow subnormals
     for index in loop(vectors):
         at = (vectors - 1 - index) * lanes
         low, high = (clamp(end - at, 0, lanes).to(I32) for end in (rows.low, rows.high))
@@ -131,8 +161,8 @@ def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
             (lane >= low * step) & (lane <= (high - 1) * step)
             for lane in (iota(lanes) + i * lanes for i in range(step))
         ]
-        for row in loop(rows.count):
-            offset, target = rows.table[row], line + (row * rows.width + at)
+        for row in loop(rows.number):
+            offset, target = rows.table[row], sheet + (row * rows.width + at)
             vector = Var(constant(0, kind, lanes))
             if step:
                 with when(offset != _PADDING, likely=True):
@@ -140,7 +170,7 @@ def _fill_line(rows: _Rows, source: Pointer, line: Pointer, step: int) -> None:
                     start.prefetch(rows.source_ahead)
                     loaded = join([(start + i * lanes).masked(mask) for i, mask in enumerate(masks)])
                     vector.set((loaded if step == 1 else every_other(loaded)).to(kind))
-            target.prefetch(rows.line_ahead)
+            target.prefetch(rows.sheet_ahead)
             target[Span(0, lanes)] = vector
             if not step:
                 with when(offset != _PADDING):
@@ -152,28 +182,29 @@ def _planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]
     """Each plane that is no padding, as its offset in the input and in one height run."""
     depth = slab.depth
     for run in loop(depth.runs):
-        for slot in loop(*depth.inside(depth.shifts[run], box.first.depth, box.size.depth + depth.extra)):
-            index = (box.first.depth + slot) * depth.step + depth.shifts[run]
+        shift = depth.run_shift(run)
+        for slot in loop(*depth.inside(shift, box.first.depth, box.size.depth + depth.extra)):
+            index = (box.first.depth + slot) * depth.taps.hop + shift
             yield index * depth.stride, (run * (block.depth + depth.extra) + slot) * slab.plane
 
 
 @outlined
 def fill_slab(
-    slab: Slab, tiling: Tiling, box: Box, first_channel: Int, channels: Int, out: Pointer, table: Pointer
+    slab: Slab, boxes: Boxes, box: Box, first_channel: Int, channels: Int, out: Pointer, table: Pointer
 ) -> None:
-    block = tiling.block
+    block = boxes.block
     width, run_size = slab.width, slab.depth.runs * (block.depth + slab.depth.extra) * slab.plane
-    step = width.step * width.stride
+    step = width.taps.hop * width.stride
     for height_run in loop(slab.height.runs):
-        count = _list_rows(slab, block, box, slab.height.shifts[height_run], table)
+        count = _list_rows(slab, block, box, slab.height.run_shift(height_run), table)
         for in_input, in_run in _planes(slab, block, box):
             for width_run in loop(width.runs):
-                shift = width.shifts[width_run]
-                inside = width.inside(shift, box.first.width, box.size.width + tiling.gap)
-                rows = _Rows(table, count, tiling.sample_row, *inside, step, slab.channel_stride, slab.pitch)
-                source = slab.data + (in_input + (box.first.width * width.step + shift) * width.stride)
-                lines = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
+                shift = width.run_shift(width_run)
+                inside = width.inside(shift, box.first.width, box.size.width + boxes.gap)
+                rows = _Rows(table, count, boxes.sample_row, *inside, step, slab.channel_stride, slab.pitch)
+                source = slab.data + (in_input + (box.first.width * width.taps.hop + shift) * width.stride)
+                sheets = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
                 for known in switch(select((step == 1) | (step == 2), step, 0), (1, 2, 0)):
                     for channel in loop(channels):
                         plane = source + (first_channel + channel) * slab.channel_stride
-                        _fill_line(rows, plane, lines + channel * slab.pitch, known)
+                        _fill_sheet(rows, plane, sheets + channel * slab.pitch, known)

@@ -1,24 +1,25 @@
-"""Which input index each tap of a convolution reads, and where a slab keeps it.
+"""Which taps of a convolution meet its input, and where a slab keeps what they read.
 
 Arrays are (N, C, D, H, W), and a weight is (channels of the small side, those of the large side in a group, *kernel).
 """
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from fastnorm._ops.common.copy_plan import even_block
-from fastnorm._ops.conv.slab import Axis, Extent, Slab, Tiling
-from fastnorm._plan.operand import Operand
-from fastnorm._simd.element import Element
-from fastnorm._simd.memory import padded
+from fastnorm._ops.conv.slab import Axis, Boxes, Extent, Slab
+from fastnorm._ops.conv.taps import Taps
+from fastnorm._ops.conv.terms import Placement, TermList, list_terms
+from fastnorm._plan.blocks import even_block
+from fastnorm._plan.operand import Operand, Shape, absent
+from fastnorm._plan.plan import Plan, planned
+from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._runtime import tuning
+from fastnorm._simd.element import INDEX, Element
+from fastnorm._simd.memory import Pointer, padded
 from fastnorm._simd.value import ceil_div
 
-_FARTHEST = 1 << 40  # keeps every product of an index and a stride within a word
-LINE = 384  # positions: enough tiles to spread the cost of fetching their weights
+MOST_STRIDE = 1 << 40  # keeps every product of an index and a stride within a word
 
 
 class Window(NamedTuple):
@@ -30,58 +31,6 @@ class Window(NamedTuple):
     padding: int
 
 
-class Tap(NamedTuple):
-    """Adds input[position * step + shift] to output[position * phases + phase]."""
-
-    phase: int
-    shift: int
-    place: int  # in the kernel
-
-
-class Taps(NamedTuple):
-    """The taps of one axis that meet both the input and the output, in order of phase and shift."""
-
-    taps: list[Tap]
-    step: int
-    phases: int
-    positions: int
-
-    @classmethod
-    def of(cls, window: Window, in_size: int, out_size: int, transposed: bool) -> "Taps":
-        reaches = [place * window.dilation - window.padding for place in range(window.kernel)]
-        if transposed:
-            # A lone input has no stride to speak of: with a phase for each output, no tap meets the padding.
-            stride = window.stride if in_size > 1 else out_size
-            step, phases = 1, min(stride, out_size)
-            taps = [Tap(reach % stride, -(reach // stride), place) for place, reach in enumerate(reaches)]
-        else:
-            step, phases = window.stride if out_size > 1 else 1, 1
-            taps = [Tap(0, reach, place) for place, reach in enumerate(reaches)]
-        if step > _FARTHEST:
-            raise ValueError(f"stride is {step}, expected at most {_FARTHEST}")
-
-        def meets(tap: Tap) -> bool:
-            first = ceil_div(max(-tap.shift, 0), step)
-            return bool(
-                tap.phase < phases and first * phases + tap.phase < out_size and first * step + tap.shift < in_size
-            )
-
-        return cls(sorted(filter(meets, taps)), step, phases, ceil_div(out_size, phases))
-
-    def phase_starts(self) -> list[int]:
-        return list(np.searchsorted([tap.phase for tap in self.taps], np.arange(self.phases + 1)).tolist())
-
-    def runs(self, reach: int) -> tuple[list[int], dict[int, tuple[int, int]]]:
-        """The first shift of each run, and each shift's run and slot. A run spans no gap over `reach` slots."""
-        firsts: list[int] = []
-        places, last = {}, 0
-        for shift in sorted({tap.shift for tap in self.taps}, key=lambda shift: (shift % self.step, shift)):
-            if not firsts or (shift - last) % self.step or shift - last > reach * self.step:
-                firsts.append(shift)
-            places[shift], last = (len(firsts) - 1, (shift - firsts[-1]) // self.step), shift
-        return firsts, places
-
-
 def long_axes_last(*operands: Operand) -> list[int]:
     """An order of the spatial axes that moves those of size 1 out of the way of the vectors."""
     return sorted(range(3), key=lambda axis: any(operand.shape[2 + axis] > 1 for operand in operands))
@@ -91,76 +40,136 @@ def reordered(order: Sequence[int], *operands: Operand) -> list[Operand]:
     return [operand.transpose([0, 1, *(2 + axis for axis in order)]) for operand in operands]
 
 
-def line_block(whole: Extent, line: int, lanes: int) -> Extent:
-    """One plane of a box, of about `line` positions."""
-    width = whole.width if whole.width <= line else even_block(whole.width, line, lanes)
-    height = even_block(whole.height, max(1, line // width))
-    samples = even_block(whole.samples, max(1, line // (height * width))) if height == whole.height else 1
-    return Extent(samples, 1, height, width)
+class Reach(NamedTuple):
+    """The taps of one axis, less those at either end that meet only padding. `Taps` says what the fields mean."""
+
+    number: int
+    positions: int
+    offset: int = 0  # of the first tap: input index * phases = output index * hop + offset
+    dilation: int = 1
+    hop: int = 1
+    phases: int = 1
+    first_place: int = 0  # in the kernel
+    direction: int = 1
+
+    @classmethod
+    def of(cls, window: Window, in_size: int, out_size: int, transposed: bool) -> "Reach":
+        small, large = (in_size, out_size) if transposed else (out_size, in_size)
+        kernel, stride, dilation, padding = window
+        if small == 1:  # no stride to speak of; with a phase for each output, no transposed tap meets the padding
+            stride = int(large) if transposed else 1
+        if stride > MOST_STRIDE:
+            raise ValueError(f"stride is {stride}, expected at most {MOST_STRIDE}")
+        low = larger(0, ceil_div(padding - (small - 1) * stride, dilation))
+        high = smaller(kernel, ceil_div(padding + large, dilation))
+        first = high - 1 if transposed else low
+        offset, number = first * dilation - padding, larger(0, high - low)
+        dilation = dilation if number > 1 else 1
+        if transposed:
+            return cls(number, ceil_div(out_size, stride), -offset, dilation, 1, stride, first, -1)
+        return cls(number, out_size, offset, dilation, stride, 1, first)
+
+    @property
+    def period(self) -> int:
+        return self.phases // math.gcd(self.phases, self.dilation)
+
+    @property
+    def leaders(self) -> int:
+        return 2 if self.phases == 2 else smaller(self.number, self.period)
+
+    @property
+    def taps(self) -> Taps:
+        first_shift, remainder = divmod(self.offset + self.phases - 1, self.phases)
+        advance = self.period * self.dilation // self.phases
+        return Taps(
+            self.number,
+            self.hop,
+            self.phases,
+            first_shift,
+            remainder,
+            self.dilation,
+            self.period,
+            advance,
+            self.leaders,
+        )
+
+    def runs(self, most_gap: int) -> tuple[int, int]:
+        """The runs and their extra slots. Taps share a run if their slots are at most this far apart."""
+        taps, common = self.taps, math.gcd(self.hop, self.dilation)
+        span = planned(taps.shift(self.number - 1) - taps.first_shift)
+        shifts, gap = smaller(self.number, span + 1), ceil_div(self.dilation, self.phases * common)
+        if self.phases > 1:
+            return choose(gap <= most_gap, 1, shifts), choose(gap <= most_gap, span, 0)
+        runs = choose(gap <= most_gap, smaller(shifts, self.hop // common), shifts)
+        return runs, (shifts - 1) // runs * gap
+
+
+def tap_count(axes: Sequence[Reach]) -> int:
+    return math.prod(axis.number for axis in axes)
+
+
+def cropped(weight: Operand, axes: Sequence[Reach]) -> Operand:
+    """The taps that the axes keep, in their order."""
+    pairs = list(zip(axes, weight.strides[-3:], strict=True))
+    shape = (*weight.shape[:-3], *(axis.number for axis in axes))
+    strides = (*weight.strides[:-3], *(axis.direction * stride for axis, stride in pairs))
+    return weight.view(shape, strides, sum(axis.first_place * stride for axis, stride in pairs))
+
+
+def sheet_block(whole: Shape, positions: int, lanes: int) -> Shape:
+    """The samples, height and width of a box whose sheets have about this many positions."""
+    all_samples, _, all_rows, all_columns = whole
+    width = choose(all_columns <= positions, all_columns, even_block(all_columns, positions, lanes))
+    height = even_block(all_rows, larger(1, positions // width))
+    samples = even_block(all_samples, larger(1, positions // (height * width)))
+    return choose(height == all_rows, samples, 1), height, width
 
 
 class SlabLayout:
-    """The slab of one input, for boxes of one size. With `gaps`, near width taps share a run."""
+    """The slab of one input, for boxes of one size. Width taps at most `most_gap` slots apart share a run."""
 
-    def __init__(self, x: Operand, axes: Sequence[Taps], block: Extent, element: Element, gaps: bool = False) -> None:
-        reaches = block.depth, block.height, element.lanes * gaps // max(1, len(axes[2].taps) - 1)
-        runs = [taps.runs(reach) for taps, reach in zip(axes, reaches, strict=True)]
-        extras = [max((slot for _, slot in places.values()), default=0) for _, places in runs]
+    def __init__(self, x: Operand, axes: Sequence[Reach], block: Shape, element: Element, most_gap: int = 0) -> None:
+        self._x, self._axes, self.block = x, axes, block
+        samples, depth, height, width = block
+        shapes = list(map(Reach.runs, axes, (depth, height, most_gap)))
+        self.runs, self._extras = [runs for runs, _ in shapes], [extra for _, extra in shapes]
+        self.gap = self._extras[2]
+        self.row = samples * (width + self.gap)
+        self._plane = padded((height + self._extras[1]) * self.row + 2 * element.lanes, element)
+        self._depth_run = (depth + self._extras[0]) * self._plane
+        self.width_run = self.runs[1] * self.runs[0] * self._depth_run
+        self.pitch = padded(self.runs[2] * self.width_run, element)
+
+    @property
+    def boxes(self) -> Boxes:
+        return Boxes(Extent(self._x.shape[0], *(axis.positions for axis in self._axes)), Extent(*self.block), self.gap)
+
+    @property
+    def slab(self) -> Slab:
+        x = self._x
+        fields = zip(x.shape[2:], x.strides[2:], self._axes, self.runs, self._extras, strict=True)
         depth, height, width = (
-            Axis(size, stride if size > 1 else 1, taps.step, len(firsts), firsts, extra)
-            for size, stride, taps, (firsts, _), extra in zip(
-                x.shape[2:], x.strides[2:], axes, runs, extras, strict=True
-            )
+            Axis(size, choose(size > 1, stride, 1), axis.taps, runs, extra)
+            for size, stride, axis, runs, extra in fields
         )
-        self.tiling = Tiling(Extent(x.shape[0], *(taps.positions for taps in axes)), block, width.extra)
-        plane = padded((block.height + height.extra) * self.tiling.row + 2 * element.lanes, element)
-        depth_run = (block.depth + depth.extra) * plane
-        self.width_run = height.runs * depth.runs * depth_run
-        self.slab = Slab(
-            x, x.strides[0], x.strides[1], depth, height, width, plane, padded(width.runs * self.width_run, element)
+        return Slab(x.data, x.strides[0], x.strides[1], depth, height, width, self._plane, self.pitch)
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        slab = self.slab
+        return (
+            Placement(slab.depth, self._depth_run, self._plane),
+            Placement(slab.height, self.runs[0] * self._depth_run, self.row),
+            Placement(slab.width, self.width_run, 1),
         )
-        self._axes = axes
-        # For each tap of each axis: its run and its slot, and the offset that those make.
-        self.places = [[places[tap.shift] for tap in taps.taps] for taps, (_, places) in zip(axes, runs, strict=True)]
-        strides = (depth_run, plane), (depth.runs * depth_run, self.tiling.row), (self.width_run, 1)
-        self.tap_offsets = [
-            [run * run_stride + slot * slot_stride for run, slot in places]
-            for places, (run_stride, slot_stride) in zip(self.places, strides, strict=True)
-        ]
-
-    def offsets(self, channels: int) -> list[int]:
-        """Where each k starts."""
-        return for_each_k(_taps_in_order(self._axes, self.tap_offsets, channels), channels, self.slab.pitch)
 
 
-def tap_places(axes: Sequence[Taps], strides: Sequence[int], channels: int) -> list[tuple[int, int, int]]:
-    """For each tap: its offset in a kernel of these strides, its k for the first channel, and its step in k."""
-    offsets = [[tap.place * stride for tap in taps.taps] for taps, stride in zip(axes, strides, strict=True)]
-    return list(_taps_in_order(axes, offsets, channels))
-
-
-def for_each_k(places: Iterable[tuple[int, int, int]], channels: int, channel_stride: int) -> list[int]:
-    """The offset of each k, from those of the taps."""
-    taps, channel = np.array(list(places), np.int64).reshape(-1, 3, 1), np.arange(channels)
-    table = np.empty(len(taps) * channels, np.int64)
-    table[taps[:, 1] + channel * taps[:, 2]] = taps[:, 0] + channel * channel_stride
-    return list(table.tolist())
-
-
-def tap_count(axes: Sequence[Taps]) -> int:
-    return math.prod(len(taps.taps) for taps in axes)
-
-
-def _taps_in_order(axes: Sequence[Taps], offsets: Sequence[list[int]], channels: int) -> Iterator[tuple[int, int, int]]:
-    """k runs through the phases, and within each through (depth tap, channel, width tap, height tap)."""
-
-    def by_phase(taps: Taps, values: list[int]) -> list[list[int]]:
-        groups = itertools.groupby(zip(taps.taps, values, strict=True), lambda pair: pair[0].phase)
-        return [[value for _, value in group] for _, group in groups]
-
-    k = 0
-    for depths, heights, widths in itertools.product(*map(by_phase, axes, offsets)):
-        plane = [width + height for width in widths for height in heights]
-        for depth in depths:
-            yield from ((depth + offset, k + index, len(plane)) for index, offset in enumerate(plane))
-            k += channels * len(plane)
+def term_offsets(
+    plan: Plan, axes: tuple[Placement, ...], channels: int, pitch: int, tap_table: Operand | None = None
+) -> Pointer:
+    """Where each k starts. A kernel lists them at each call, so that no plan grows with the filter."""
+    depth, height, width = (planned(placement.axis.taps.number) for placement in axes)
+    offsets = plan.temporary((channels, depth * height * width), INDEX)
+    job = TermList(axes, channels, pitch, offsets.data, tap_table.data if tap_table else absent(INDEX))
+    plan.run(list_terms, job, depth * height, depth * height * width * (tuning.Conv.TAP + channels))
+    return offsets.data

@@ -3,46 +3,53 @@
 import math
 from collections.abc import Sequence
 
-from fastnorm._ops.common.copy_plan import dense, even_block, zero
+from fastnorm._ops.common.copy_plan import dense, zero
+from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.conv import weight_gradient
-from fastnorm._ops.conv.slab import Extent, Tiling
+from fastnorm._ops.conv.slab import Axis
 from fastnorm._ops.conv.slab_plan import (
-    LINE,
+    Reach,
     SlabLayout,
-    Tap,
-    Taps,
     Window,
-    for_each_k,
-    line_block,
     long_axes_last,
     reordered,
+    sheet_block,
     tap_count,
-    tap_places,
+    term_offsets,
 )
-from fastnorm._ops.conv.weight_gradient import Channels, WeightGradient
+from fastnorm._ops.conv.terms import Placement
+from fastnorm._ops.conv.weight_gradient import WeightGradient
 from fastnorm._ops.gemm.dot_tile import dot_rows
-from fastnorm._ops.reduce.sum_plan import sum_into
+from fastnorm._plan.blocks import even_block
 from fastnorm._plan.operand import Operand
-from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.plan import Plan, memory_cycles, planned
+from fastnorm._plan.size import choose, larger, smaller
 from fastnorm._runtime import target
-from fastnorm._simd.memory import scratch_bytes
+from fastnorm._runtime.tuning import Conv
+from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div
 
-_DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
-_SMALL_CHANNELS = 64  # whose rows stay in the second
-_PART_POSITIONS, _MOST_PARTS = 2048, 32
+
+def _channel_blocks(small: int, large: int, large_bytes: int, others: int, team: int, threads: int) -> list[int]:
+    """The small and the large channels of a unit. Each block of one side copies the other side again."""
+    small_block = even_block(small, Conv.SMALL_CHANNELS, dot_rows())
+    others *= ceil_div(small, small_block)
+    fewest = ceil_div(large, larger(1, target.L2_BYTES // 2 // large_bytes))
+    large_blocks = fewest
+    for _ in range(threads - 1):  # until the team divides the units, or they are many
+        units = others * large_blocks
+        large_blocks += (large_blocks < large) & (units < 4 * team) & (units % team != 0)
+    finer = even_block(small, ceil_div(small_block, team), dot_rows())
+    return [choose(others * large_blocks < team, finer, small_block), ceil_div(large, large_blocks)]
 
 
-def _gradient_chunks(small: int, large: int, large_bytes: int, others: int, team: int) -> tuple[int, int]:
-    """The small and the large channels of a unit. Each chunk of one side copies the other side again."""
-    small_chunk = even_block(small, _SMALL_CHANNELS, dot_rows())
-    large_chunks = ceil_div(large, max(1, target.L2_BYTES // 2 // large_bytes))
-    others *= ceil_div(small, small_chunk)
-    while large_chunks < large and others * large_chunks < 4 * team and others * large_chunks % team:
-        large_chunks += 1
-    if others * large_chunks < team:
-        small_chunk = even_block(small, ceil_div(small_chunk, team), dot_rows())
-    return small_chunk, ceil_div(large, large_chunks)
+def _slab_of_large(large: Operand, axes: Sequence[Reach], wide: Element) -> SlabLayout:
+    whole = large.shape[0], *(axis.positions for axis in axes)
+    samples, height, width = sheet_block(whole, Conv.SHEET, wide.lanes)
+    is_long = axes[2].number > Conv.LONG_FILTER  # its taps then share a run, whose gap only a lone row can skip
+    samples, height = (1, 1) if is_long else (samples, height)
+    depth = even_block(whole[1], larger(1, Conv.DOT_LENGTH // (samples * height * width)))
+    return SlabLayout(large, axes, (samples, depth, height, width), wide, width if is_long else 0)
 
 
 def correlate(
@@ -52,56 +59,45 @@ def correlate(
     if result.size == 0 or small.size == 0 or large.size == 0:
         zero(plan, result)
         return
-    dweight, wide = (
-        dense(plan, result),
-        (small.element if small.element.size > large.element.size else large.element).wide,
-    )
+    dweight = dense(plan, result)
+    wide = (small.element if small.element.size > large.element.size else large.element).wide
     order = long_axes_last(small)
     small, large, kernel = reordered(order, small, large, dweight)
     sizes = zip(order, large.shape[2:], small.shape[2:], strict=True)
-    axes = [Taps.of(windows[axis], in_size, out_size, transposed=False) for axis, in_size, out_size in sizes]
+    axes = [Reach.of(windows[axis], in_size, out_size, transposed=False) for axis, in_size, out_size in sizes]
     volume, taps = math.prod(kernel.shape[2:]), tap_count(axes)
     if taps == 0:
         zero(plan, dweight)
         return
-    whole = Extent(small.shape[0], *small.shape[2:])
-    block = line_block(whole, LINE, wide.lanes)
-    block = block._replace(depth=even_block(whole.depth, max(1, _DOT_LENGTH // math.prod(block))))
-    tiling = Tiling(whole, block)
-    affordable = max(small.nbytes + large.nbytes, 1 << 22) // (8 * dweight.size * wide.size)
-    parts = max(1, min(math.prod(whole) // _PART_POSITIONS, affordable, _MOST_PARTS))
-    part = ceil_div(tiling.boxes, 1 << parts.bit_length() - 1)
-    parts = ceil_div(tiling.boxes, part)
-    is_final = parts == 1 and dweight.element is wide
-    shares = dweight if is_final else plan.temporary((parts, dweight.size), wide)
+    layout = _slab_of_large(large, axes, wide)
+    affordable = larger(small.nbytes + large.nbytes, 1 << 22) // (8 * dweight.size * wide.size)
+    most_parts = smaller(small.size // small.shape[1] // Conv.PART_POSITIONS, affordable, Conv.MOST_PARTS)
+    split = SplitSum(plan, planned(layout.boxes.total), most_parts)
+    out = dweight if split.parts == 1 and dweight.element is wide else split.partials(dweight, wide)
     if taps < volume:
-        zero(plan, shares)
+        zero(plan, out)
 
-    cycles = (
-        small.size * kernel.shape[1] * taps // (2 * wide.lanes)
-        + memory_cycles(2 * small.nbytes + 3 * large.nbytes)
-        + dweight.size
+    arithmetic = small.size * kernel.shape[1] * taps // (2 * wide.lanes)
+    cycles = arithmetic + memory_cycles(2 * small.nbytes + 3 * large.nbytes) + dweight.size
+    counts, others = (small.shape[1] // groups, kernel.shape[1]), split.parts * groups
+    blocks = _channel_blocks(*counts, layout.pitch * wide.size, others, plan.team(cycles), plan.threads)
+    in_kernel = tuple(
+        Placement(Axis(0, 0, axis.taps, axis.number, 0), stride, 0)
+        for axis, stride in zip(axes, kernel.strides[2:], strict=True)
     )
-    layout = SlabLayout(large, axes, block, wide)
-    counts = small.shape[1] // groups, kernel.shape[1]
-    chunks = _gradient_chunks(*counts, layout.slab.pitch * wide.size, parts * groups, plan.team(cycles))
     job = WeightGradient(
-        SlabLayout(small, [Taps([Tap(0, 0, 0)], 1, 1, size) for size in whole[1:]], block, wide).slab,
-        layout.slab,
-        tiling,
-        groups,
-        Channels(counts[0], chunks[0]),
-        Channels(counts[1], chunks[1]),
-        part,
-        len(axes[0].taps),
-        tap_count(axes[1:]),
-        [tap.shift for tap in axes[0].taps],
-        layout.offsets(chunks[1]),
-        for_each_k(tap_places(axes, kernel.strides[2:], chunks[1]), chunks[1], volume),
-        volume,
-        shares,
+        small=SlabLayout(small, [Reach(1, axis.positions) for axis in axes], layout.block, wide).slab,
+        large=layout.slab,
+        boxes=layout.boxes,
+        groups=groups,
+        small_channels=weight_gradient.Channels(counts[0], blocks[0]),
+        large_channels=weight_gradient.Channels(counts[1], blocks[1]),
+        part=split.part,
+        offsets=term_offsets(plan, layout.placements, blocks[1], layout.pitch),
+        places=term_offsets(plan, in_kernel, blocks[1], volume),
+        volume=volume,
+        first_place=sum(axis.first_place * stride for axis, stride in zip(axes, kernel.strides[2:], strict=True)),
+        out=out.data,
     )
-    units = parts * groups * math.prod(map(ceil_div, counts, chunks))
-    plan.run(weight_gradient.correlate, job, units, cycles, scratch_bytes(*weight_gradient.scratch_pieces(job)))
-    if not is_final:
-        sum_into(plan, shares, [0], dweight)
+    plan.run(weight_gradient.correlate, job, others * math.prod(map(ceil_div, counts, blocks)), cycles)
+    split.merge()

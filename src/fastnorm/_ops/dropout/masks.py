@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from fastnorm._ops.common.mapping import PIECE
-from fastnorm._ops.common.rows import Rows, pieces
+from fastnorm._ops.common.rows import PIECE, Rows, pieces
 from fastnorm._simd.control import loop, repeat_while
 from fastnorm._simd.element import UINT32
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, output_spans
+from fastnorm._simd.memory import Pointer, Span, finish_streaming, output_spans
 from fastnorm._simd.random import philox
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane, from_bits, iota
 from fastnorm._simd.value import (
     I32,
@@ -28,14 +28,14 @@ DRAWN_TOGETHER = 1024  # elements in a unit of `draw_mask`: whole vectors of wor
 
 
 class Draw(NamedTuple):
-    key: Data  # two words
+    key: Pointer  # two words
     threshold: Int  # p * 2**64
-    count: Int  # the bits past it are zero
-    mask: Data
+    elements: Int  # the bits past it are zero
+    mask: Pointer
     words: Int  # the mask's length
 
 
-def draw_mask(job: Draw, start: Int, stop: Int, scratch: Scratch) -> None:
+def draw_mask(job: Draw, start: Value, stop: Value) -> None:
     """Keep the elements whose random 64-bit fraction is at least p.
 
     The 32 elements of a mask word compare at once, a binary digit at a time, highest first: random word d of that
@@ -56,18 +56,21 @@ def draw_mask(job: Draw, start: Int, stop: Int, scratch: Scratch) -> None:
                 digits.set(digits << 1)
             draw += 1
         mask[Span(at, lanes, minimum(end - at, lanes))] = ~below
-    for word in loop(maximum(first, job.count // 32), end):
-        spare = select(word == job.count // 32, job.count % 32, 0).to(I32)
+    for word in loop(maximum(first, job.elements // 32), end):
+        spare = select(word == job.elements // 32, job.elements % 32, 0).to(I32)
         mask[word] = mask[word] & (1 << spare) - 1
 
 
 class Apply(NamedTuple):
     x: Rows
     width: Int
-    mask: Data
+    mask: Pointer
     scale: Float
-    out: Data
+    out: Pointer
     streaming: Int
+
+    def scratch(self) -> list[Buffer]:
+        return [self.x.buffer(PIECE)]
 
 
 def _bits(mask: Pointer, first: Value, span: Span) -> Value:
@@ -83,13 +86,19 @@ def _bits(mask: Pointer, first: Value, span: Span) -> Value:
     return bits >> shift
 
 
-def apply_mask(job: Apply, start: Int, stop: Int, scratch: Scratch) -> None:
+def apply_mask(job: Apply, start: Value, stop: Value, buffer: Pointer) -> None:
     """out = x * mask * scale. A unit is one element."""
     kind = job.out.element.kind
-    buffer = job.x.buffer(scratch, PIECE)
     for row, first, count in pieces(start, stop, job.width, select(job.x.step == 1, job.width, PIECE)):
         x, flat = job.x.row(row, count, buffer, first), row * job.width + first
         out = job.out + flat
         for span in output_spans(out, count, 32, job.streaming):
-            out[span] = x[span] * select(from_bits(_bits(job.mask, flat, span), 32, kind), job.scale.to(kind), 0)
+            out[span] = x[span] * select(
+                from_bits(_bits(job.mask, flat, span), 32, kind), as_value(job.scale).to(kind), 0
+            )
     finish_streaming(job.streaming)
+
+
+def keep_marked(x: Value, keep: Value, scale: Value) -> Value:
+    """The formula for a mask of one byte for each element."""
+    return x * select(keep != 0, scale, 0)

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.common.copy_plan import ELEMENT_ALIGN, contiguous, copy, dense, gather_bytes, untransposed, zero
+from fastnorm._ops.common.copy_plan import contiguous, copy, dense, untransposed, zero
 from fastnorm._ops.common.layout_plan import as_rows, row_cycles, rows_of
 from fastnorm._ops.common.map_plan import map_elements
-from fastnorm._ops.common.mapping import PIECE
-from fastnorm._ops.dropout.masks import DRAWN_TOGETHER, Apply, Draw, apply_mask, draw_mask
+from fastnorm._ops.dropout.masks import DRAWN_TOGETHER, Apply, Draw, apply_mask, draw_mask, keep_marked
 from fastnorm._plan.arguments import real
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan, streams
+from fastnorm._plan.roles import Input, Mask, Output, Words
+from fastnorm._runtime import tuning
 from fastnorm._simd.element import BOOLEAN, BYTE
 from fastnorm._simd.value import ceil_div, round_up
 
@@ -20,7 +21,7 @@ _PADDING = 16  # a packed mask's bytes are a multiple of this
 
 
 def padded_bytes(count: int) -> int:
-    return int(round_up(ceil_div(count, 8), _PADDING))
+    return round_up(ceil_div(count, 8), _PADDING)
 
 
 def check_packed(dtype: np.dtype, shape: tuple[int, ...], count: int) -> None:
@@ -37,14 +38,11 @@ def check_packed(dtype: np.dtype, shape: tuple[int, ...], count: int) -> None:
 def _apply(plan: Plan, x: Operand, mask: Operand, scale: float, result: Operand) -> None:
     if x.size:
         x, out = as_rows(untransposed(plan, x), dense(plan, result, x))
-        job = Apply(rows_of(x), x.shape[-1], mask, scale, out, streams(2 * x.nbytes))
-        scratch = gather_bytes([job.x], PIECE)
-        plan.run(apply_mask, job, x.size, row_cycles(x, out), scratch, ELEMENT_ALIGN)
+        job = Apply(rows_of(x), x.shape[-1], mask.data, scale, out.data, streams(2 * x.nbytes))
+        plan.run(apply_mask, job, x.size, row_cycles(x, out), tuning.Copies.ALIGN)
 
 
-def plan_dropout(
-    plan: Plan, x: Operand, key: Operand, out: Operand | None = None, *, p: Any
-) -> tuple[Operand, Operand]:
+def plan_dropout(plan: Plan, x: Input, key: Words, out: Output, *, p: Any) -> tuple[Operand, Operand]:
     p = real("p", p)
     if not 0 <= p <= 1:
         raise ValueError(f"p is {p}, expected a probability from 0 to 1")
@@ -52,13 +50,13 @@ def plan_dropout(
     mask = plan.result("", None, (padded_bytes(x.size),), BYTE)
     threshold = int(p * 2**64) % 2**64
     signed_threshold = threshold - (threshold >> 63 << 64)
-    job = Draw(key, signed_threshold, x.size if p < 1 else 0, mask, mask.size // 4)
+    job = Draw(key.data, signed_threshold, x.size if p < 1 else 0, mask.data, mask.size // 4)
     plan.run(draw_mask, job, ceil_div(x.size, DRAWN_TOGETHER), x.size // 2)
     _apply(plan, x, mask, 1 / (1 - p) if p < 1 else 0.0, y)
     return y, mask
 
 
-def plan_dropout_backward(plan: Plan, dy: Operand, mask: Operand, out: Operand | None = None, *, scale: Any) -> Operand:
+def plan_dropout_backward(plan: Plan, dy: Input, mask: Mask, out: Output, *, scale: Any) -> Operand:
     scale = real("scale", scale)
     if not (scale == 0 or scale >= 1):
         raise ValueError(f"scale has to be 0 or at least 1, got {scale}")
@@ -74,7 +72,7 @@ def plan_dropout_backward(plan: Plan, dy: Operand, mask: Operand, out: Operand |
     elif scale == 1:
         copy(plan, dy, dx)
     elif mask.element is BOOLEAN:
-        map_elements(plan, "keep", [dy, mask], dx, cycles=0, factor=scale)
+        map_elements(plan, keep_marked, [dy, mask], dx, (scale,), cycles_per_10=0)
     else:
         _apply(plan, dy, contiguous(plan, mask), scale, dx)
     return dx

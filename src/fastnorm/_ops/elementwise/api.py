@@ -5,6 +5,7 @@ import numpy as np
 from fastnorm._ops.elementwise.plan import plan_activation, plan_swiglu
 from fastnorm._plan.arguments import ArrayLike
 from fastnorm._plan.operation import operation
+from fastnorm._simd import math
 
 _activation = operation(plan_activation)
 _swiglu = operation(plan_swiglu)
@@ -33,7 +34,7 @@ def gelu(x: ArrayLike, *, approximate: str = "none", out: np.ndarray | None = No
     """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}, expected 'none' or 'tanh'")
-    return _activation(("gelu" if approximate == "none" else "gelu_tanh",), x, out)
+    return _activation((math.gelu if approximate == "none" else math.gelu_tanh,), x, out)
 
 
 def silu(x: ArrayLike, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -55,7 +56,7 @@ def silu(x: ArrayLike, *, out: np.ndarray | None = None) -> np.ndarray:
     >>> fn.silu([-1.0, 1.0]).round(4)
     array([-0.2689,  0.7311])
     """
-    return _activation(("silu",), x, out)
+    return _activation((math.silu,), x, out)
 
 
 def swiglu(gate: ArrayLike, up: ArrayLike, *, out: np.ndarray | None = None) -> np.ndarray:

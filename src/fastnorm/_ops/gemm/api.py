@@ -14,7 +14,7 @@ from fastnorm._plan.operation import operation
 _BOTH = (True, True)
 
 
-_forward = operation(plan_matmul, widen=False)
+_forward = operation(plan_matmul)
 _backward = operation(plan_matmul_backward)
 _linear = operation(plan_linear)
 

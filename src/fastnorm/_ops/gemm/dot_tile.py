@@ -19,17 +19,17 @@ def dot_rows() -> int:
     return 3 * target.current.registers // 16
 
 
-class Lines(NamedTuple):
-    """The stretches that a dot product runs over: `count` of `length` elements, a stride apart in each operand."""
+class Segments(NamedTuple):
+    """What a dot product runs over: `number` runs of `length` elements, a stride apart in each operand."""
 
     length: Int
-    count: Int = None
+    number: Int | None = None
     a_stride: Int = 0
     b_stride: Int = 0
 
 
 def dot_tiles(
-    rows: Int, columns: Int, lines: Lines, a: Block, b_row: Callable[[Value], Pointer], element: Element
+    rows: Int, columns: Int, segments: Segments, a: Block, b_row: Callable[[Value], Pointer], element: Element
 ) -> Iterator[tuple[Value, Span, Value]]:
     """The dot products of the rows of `a` with those of b, as (row of a, span of rows of b, vector of products)."""
     lanes = element.lanes
@@ -37,13 +37,13 @@ def dot_tiles(
         for height in switch(minimum(rows - first, dot_rows()), range(1, dot_rows() + 1)):
             a_rows = [a.at(first + i).data for i in range(height)]
             for j in loop(0, columns, DOT_COLUMNS):
-                b_rows = [b_row(minimum(j + step, columns - 1)) for step in range(DOT_COLUMNS)]
+                b_rows = [b_row(minimum(j + n, columns - 1)) for n in range(DOT_COLUMNS)]
                 sums = [[Var(constant(0, element.kind, lanes)) for _ in b_rows] for _ in a_rows]
-                for line in [0] if lines.count is None else loop(lines.count):
-                    for span in spans(lines.length, lanes):
-                        lefts = [row[span.moved(line * lines.a_stride)].to(element.kind) for row in a_rows]
+                for segment in [0] if segments.number is None else loop(segments.number):
+                    for span in spans(segments.length, lanes):
+                        lefts = [row[span.moved(segment * segments.a_stride)].to(element.kind) for row in a_rows]
                         for column, row in enumerate(b_rows):
-                            right = row[span.moved(line * lines.b_stride)].to(element.kind)
+                            right = row[span.moved(segment * segments.b_stride)].to(element.kind)
                             for left, row_sums in zip(lefts, sums, strict=True):
                                 row_sums[column].set(fma(left, right, row_sums[column]))
                 for i, row_sums in enumerate(sums):

@@ -6,9 +6,11 @@ from fastnorm._ops.common.copy_plan import contiguous, copy, dense, parameter, z
 from fastnorm._ops.common.epilogue import ACTIVATIONS, Epilogue
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.gemm.plan import Factors, gemm
+from fastnorm._ops.gemm.plan import gemm
+from fastnorm._ops.gemm.route_plan import Factors
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import Input, OptionalInput, Output
 from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div
 
@@ -32,11 +34,11 @@ def _repacked(plan: Plan, panels: Operand, element: Element) -> Operand:
 
 def plan_linear(
     plan: Plan,
-    x: Operand,
-    weight: Operand,
-    bias: Operand | None = None,
-    residual: Operand | None = None,
-    out: Operand | None = None,
+    x: Input,
+    weight: Input,
+    bias: OptionalInput,
+    residual: OptionalInput,
+    out: Output,
     *,
     packed_features: int | None,
     activation: Any,
@@ -72,7 +74,7 @@ def plan_linear(
         residual = contiguous(plan, residual)
     residual = residual or Operand.null(x.element)
     epilogue = Epilogue(
-        parameter(plan, bias, x.element), _ACTIVATIONS.index(activation), residual, walk_of(residual, 0, -1)
+        parameter(plan, bias, x.element), _ACTIVATIONS.index(activation), residual.data, walk_of(residual, 0, -1)
     )
     left = x.expand(0) if x.ndim == 1 else x
     factors = Factors(left, right.broadcast_to(left.shape[:-2] + right.shape), left.ndim - 2, panel_stride)

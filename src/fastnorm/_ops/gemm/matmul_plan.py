@@ -1,10 +1,12 @@
 """From the broadcasting and promotion of `matmul` and its gradients to GEMMs."""
 
 from fastnorm._ops.common.copy_plan import copy, dense, gradient
-from fastnorm._ops.gemm.plan import Factors, gemm
+from fastnorm._ops.gemm.plan import gemm
+from fastnorm._ops.gemm.route_plan import Factors
 from fastnorm._plan.arguments import UnsupportedTypeError
-from fastnorm._plan.operand import Operand, Shape, can_broadcast
+from fastnorm._plan.operand import Operand, Shape, broadcast_shapes
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import FloatsOnly, Input, Output
 from fastnorm._simd.element import FLOAT32, FLOAT64, Element
 
 
@@ -24,10 +26,8 @@ def _as_matrices(a: Operand, b: Operand, transpose_a: bool, transpose_b: bool) -
             f"a has shape {a.shape} and b has shape {b.shape}, "
             f"expected their summed axes to match, not {left.shape[-1]} and {right.shape[-2]}"
         )
-    ndim = max(left.ndim, right.ndim)
-    stacks = [(1,) * (ndim - operand.ndim) + operand.shape[:-2] for operand in (left, right)]
-    batch = tuple(other if size == 1 else size for size, other in zip(*stacks, strict=True))
-    if not can_broadcast(stacks[1], batch):
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if batch is None:
         raise ValueError(f"a has shape {a.shape} and b has shape {b.shape}, expected their batch axes to broadcast")
     return left, right, batch, batch + left.shape[-2:-1] * (a.ndim > 1) + right.shape[-1:] * (b.ndim > 1)
 
@@ -37,7 +37,7 @@ def _stacked(matrices: Operand, batch: Shape) -> Operand:
 
 
 def plan_matmul(
-    plan: Plan, a: Operand, b: Operand, out: Operand | None = None, *, transpose_a: bool, transpose_b: bool
+    plan: Plan, a: FloatsOnly, b: FloatsOnly, out: Output, *, transpose_a: bool, transpose_b: bool
 ) -> Operand:
     left, right, batch, shape = _as_matrices(a, b, transpose_a, transpose_b)
     if out and out.shape != shape and (out.ndim > len(shape) or 1 in shape or out.size == 1):
@@ -64,11 +64,11 @@ def _product_summed_to(plan: Plan, left: Operand, right: Operand, batch: Shape, 
 
 def plan_matmul_backward(
     plan: Plan,
-    dy: Operand,
-    a: Operand,
-    b: Operand,
-    out_a: Operand | None = None,
-    out_b: Operand | None = None,
+    dy: Input,
+    a: Input,
+    b: Input,
+    out_a: Output,
+    out_b: Output,
     *,
     transpose_a: bool,
     transpose_b: bool,

@@ -1,4 +1,5 @@
-"""The register tile: the innermost loop of every product, attention and convolution.
+"""The GEMM micro-kernel, which sums a tile of the result in registers: the innermost loop of products,
+attention and convolutions.
 
 Contract of `multiply`: each output is one chain of fused multiply-adds in the order of k, from zero, to which the
 addend is added last. So its bits depend on neither the tile that it falls in nor its neighbours.
@@ -8,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_vectors, panel_width
+from fastnorm._runtime import tuning
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import loop, repeat_while, switch, when
 from fastnorm._simd.element import BFLOAT16, BFLOAT16_PAIR, FLOAT32, Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Data, Pointer, Span, advance, keep_order
+from fastnorm._simd.memory import Pointer, Span, advance, keep_order
 from fastnorm._simd.shuffle import interleave, split
 from fastnorm._simd.value import I32, Int, Value, Var, call_llvm, ceil_div, constant, fma, minimum, select
 
@@ -20,19 +22,18 @@ from fastnorm._simd.value import I32, Int, Value, Var, call_llvm, ceil_div, cons
 # and 6 rows of 4 leave 8 of 32.
 ROWS = 6
 _ENOUGH_SUMS = 8
-_UNROLL = 4
 _TALL = ROWS - 2  # lower tiles are rare, or else bound by memory
 
 
 def panels_of(rows: int) -> int:
     """The panels that a tile of this height takes at once: a low one needs several, to have enough sums."""
-    return int(ceil_div(_ENOUGH_SUMS, rows * panel_vectors()))
+    return ceil_div(_ENOUGH_SUMS, rows * panel_vectors())
 
 
 class Left(NamedTuple):
     """a[i, k] = data[i * row_stride + k * step]"""
 
-    data: Data
+    data: Pointer
     row_stride: Int
     step: Int
 
@@ -40,19 +41,19 @@ class Left(NamedTuple):
 class Right(NamedTuple):
     """b[k, j] = data[k * row_stride + j // panel_width * panel_stride + j % panel_width]"""
 
-    data: Data
+    data: Pointer
     row_stride: Int
     panel_stride: Int
-    ahead: Int = None  # how far beyond each row to prefetch; None for cached operands, c included
-    next_block: Int = None  # if not 0, prefetch instead the block this far on, a share of it with each row of a
+    ahead: Int | None = None  # how far beyond each row to prefetch; None for cached operands, c included
+    next_block: Int | None = None  # if not 0, prefetch instead the block this far on, some of it with each row of a
     offsets: Pointer | None = None  # if given, row k starts at offsets[k]
     padded: bool = False  # b and c have room for whole vectors
 
 
 class Items(NamedTuple):
-    """Many small products, each this far from the last."""
+    """Some small products that run together, each this far from the last."""
 
-    count: Int
+    together: Int
     a: Int
     b: Int
     c: Int
@@ -63,7 +64,7 @@ def dot_pairs(a: Value, b: Value, total: Value) -> Value:
     return Value(call_llvm("x86.avx512bf16.dpbf16ps.512", total.type, total.node, a.splat(b.lanes).node, b.node))
 
 
-class _Tile:
+class _MicroKernel:
     """The sums of a few rows and a few vectors of columns, in registers."""
 
     def __init__(self, rows: int, columns: Sequence[Span], a: Left, b: Right, element: Element, pace: Int) -> None:
@@ -80,52 +81,58 @@ class _Tile:
     def _b_row(self, k: Int) -> Pointer:
         return self._b.data + (self._b.offsets[k] if self._b.offsets else k * self._b.row_stride)
 
+    def _in_b(self, span: Span) -> Span:
+        return span._replace(at=span.at // self._width * self._b.panel_stride + span.at % self._width)
+
+    def _prefetch_b(self, wanted: Pointer) -> None:
+        for span in self._columns:
+            if span.count is None and span.at % self._width * wanted.element.size % CACHE_LINE == 0:
+                wanted.prefetch(self._in_b(span).at)
+
+    def _load_b(self, row: Pointer) -> list[Value]:
+        spans = [self._in_b(span) for span in self._columns]
+        if not self._by_parity:
+            return [row[span] if row.element is BFLOAT16_PAIR else row[span].to(self._kind) for span in spans]
+        words = [row.stored(span._replace(lanes=2 * span.lanes)).view(I32) for span in spans[::2]]
+        return [half.view(self._kind) for word in words for half in (word << 16, word & -0x10000)]
+
     def _add_term(self, lefts: Sequence[Pointer], b_row: Pointer) -> None:
         """sums += a[:, k] * b[k, :]"""
-        in_pairs, rights = b_row.element is BFLOAT16_PAIR, []
-        wanted = None if self._wanted is None else advance(self._wanted, b_row.element, self._pace)
-        for index, span in enumerate(self._columns):
-            panel, within = divmod(span.at, self._width)
-            in_b = span._replace(at=panel * self._b.panel_stride + within)
-            if wanted and span.count is None and within * b_row.element.size % CACHE_LINE == 0:
-                wanted.prefetch(in_b.at)
-            if not self._by_parity:
-                rights.append(b_row[in_b] if in_pairs else b_row[in_b].to(self._kind))
-            elif index % 2 == 0:
-                words = b_row.stored(in_b._replace(lanes=2 * span.lanes)).view(I32)
-                rights += [(words << 16).view(self._kind), (words & -0x10000).view(self._kind)]
+        if self._wanted is not None:
+            self._prefetch_b(advance(self._wanted, b_row.element, self._pace))
+        rights, multiply_add = self._load_b(b_row), dot_pairs if b_row.element is BFLOAT16_PAIR else fma
         for left, sums in zip(lefts, self._sums, strict=True):
             scalar = left[0]
             for right, total in zip(rights, sums, strict=True):
-                total.set((dot_pairs if in_pairs else fma)(scalar, right, total))
+                total.set(multiply_add(scalar, right, total))
 
-    def _add_unrolled(self, depth: Int, along_k: bool, turn: Int) -> None:
+    def _add_unrolled(self, depth: Int, along_k: bool, panel: Int) -> None:
         """For an a that is contiguous along k, or else along its rows: its addresses then differ by constants."""
         a, b, rows = self._a, self._b, len(self._sums)
         a_at, b_at = Var(a.data.address), Var(b.data.address)
-        # The first tiles along a row each fetch a share of the next rows of a.
-        coming = [(a.data + (rows + minimum(2 * turn, ROWS - 2) + i) * a.row_stride).opaque() for i in range(2)]
-        for first in loop(0, depth, _UNROLL):
+        # The first tiles along a row each fetch some of the next rows of a.
+        coming = [(a.data + (rows + minimum(2 * panel, ROWS - 2) + i) * a.row_stride).opaque() for i in range(2)]
+        for first in loop(0, depth, tuning.Gemm.UNROLL):
             for row in coming if along_k else ():
                 row.prefetch(first)
-            for k in (first + step for step in range(_UNROLL)):
+            for k in (first + turn for turn in range(tuning.Gemm.UNROLL)):
                 if along_k:
                     lefts = [row + k for row in self._a_rows]
                 else:
                     column = advance(a_at, a.data.element, a.step)
-                    column.prefetch(2 * _UNROLL * a.step)
+                    column.prefetch(2 * tuning.Gemm.UNROLL * a.step)
                     lefts = [column + i for i in range(rows)]
                 self._add_term(lefts, self._b_row(k) if b.offsets else advance(b_at, b.data.element, b.row_stride))
                 keep_order()
 
-    def add_terms(self, depth: Int, turn: Int) -> None:
-        """`turn` counts the tiles along a row. Only those that do nearly all the work are worth unrolling."""
+    def add_terms(self, depth: Int, panel: Int) -> None:
+        """`panel` counts the tiles along a row. Only those that do nearly all the work are worth unrolling."""
         a, rows, done = self._a, len(self._sums), Var(0)
         if rows >= _TALL and len(self._columns) == panel_vectors() and self._columns[-1].count is None:
             for along_k in (True, False) if rows == ROWS else (True,):
                 with when(((a.step if along_k else a.row_stride) == 1) & (done == 0)):
-                    done.set(depth & -_UNROLL)
-                    self._add_unrolled(done.get(), along_k, turn)
+                    done.set(depth & -tuning.Gemm.UNROLL)
+                    self._add_unrolled(done.get(), along_k, panel)
         for k in loop(done.get(), depth):
             self._add_term([row + k * a.step for row in self._a_rows], self._b_row(k))
         for sums in self._sums if self._by_parity else ():
@@ -140,11 +147,11 @@ class _Tile:
 
     def prefetch(self, c: Block) -> None:
         """Ask for the tile's part of c, which then arrives while the sums are made."""
-        line, width = CACHE_LINE // c.data.element.size, len(self._columns) * c.data.element.lanes
+        per_line, width = CACHE_LINE // c.data.element.size, len(self._columns) * c.data.element.lanes
         address = Var(c.data.opaque().address)  # or these addresses would hold registers until the store
         for _ in self._sums:
             row = advance(address, c.data.element, c.row_stride)
-            for j in range(width - 1, -1, -line):  # from the end, since the last tile left the first line cached
+            for j in range(width - 1, -1, -per_line):  # from the end, since the last tile left the start cached
                 row.prefetch(j)
 
     def add(self, addend: Block) -> None:
@@ -190,20 +197,20 @@ def multiply(
     element = c.data.element
     for i, height in _row_tiles(rows):
         ahead, pace = b.ahead, b.row_stride
-        if b.next_block is not None:
-            ahead = select(b.next_block == 0, ahead, b.next_block + i * depth * b.row_stride // rows)
+        if b.ahead is not None and b.next_block is not None:
+            ahead = select(b.next_block == 0, b.ahead, b.next_block + i * depth * b.row_stride // rows)
             pace = select(b.next_block == 0, pace, ceil_div(height * b.row_stride, rows))
         for j, vector_spans in _column_tiles(columns, height, element, b.padded):
             panel = j // panel_width(element)
-            for item in [0] if items is None else loop(items.count):
-                a_step, b_step, c_step = (0, 0, 0) if items is None else (item * step for step in items[1:])
-                left = a._replace(data=a.data + (i * a.row_stride + a_step))
-                right = b._replace(data=b.data + (panel * b.panel_stride + b_step), ahead=ahead)
-                tile = _Tile(height, vector_spans, left, right, element, pace)
+            for item in [0] if items is None else loop(items.together):
+                in_a, in_b, in_c = (0, 0, 0) if items is None else (item * stride for stride in items[1:])
+                left = a._replace(data=a.data + (i * a.row_stride + in_a))
+                right = b._replace(data=b.data + (panel * b.panel_stride + in_b), ahead=ahead)
+                tile = _MicroKernel(height, vector_spans, left, right, element, pace)
                 if b.ahead is not None and height >= _TALL:
                     tile.prefetch(c.at(i, j))
                 tile.add_terms(depth, panel)
                 if addend:
                     with when(addend.data.present):
                         tile.add(addend.at(i, j))
-                tile.store(c.at(i, j + c_step))
+                tile.store(c.at(i, j + in_c))

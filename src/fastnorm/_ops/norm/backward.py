@@ -3,22 +3,22 @@
     h = (z - mean) * rstd        g = dy * weight        t = rstd * (g - h * mean(g * h))
     dz = t - mean(t), or t for RMS        dweight = sum(dy * h)        dbias = sum(dy)
 
-A unit is a chunk of the grid's units, which leaves its own float64 sums of dweight and dbias.
+A unit is a part of the grid's units, which leaves its own float64 sums of dweight and dbias.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Band, Step, Strip
+from fastnorm._ops.common.lines import Band, Cells, Places
 from fastnorm._ops.common.rows import Rows, fill
 from fastnorm._ops.common.sites import Grid, Planes, Site, Sites
 from fastnorm._ops.norm.statistics import Formula, Source, Standardiser, given, measure
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import Merged, blocks, cases, first_true, loop, when
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, finish_streaming, padded, spans
+from fastnorm._simd.memory import Pointer, Span, finish_streaming, padded, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import fold
-from fastnorm._simd.value import F64, Int, Value, constant, fma, lanes_of, minimum, pairwise, select
-
-_UNITS_PER_FLUSH = 32  # summed in the working type before they move to float64
+from fastnorm._simd.value import F64, Int, Value, as_value, constant, fma, lanes_of, minimum, pairwise, select
 
 
 class Backward(NamedTuple):
@@ -28,27 +28,32 @@ class Backward(NamedTuple):
     gx: Rows | Planes | None
     dy: Rows | Planes
     units: Int  # of the grid
-    chunk: Int
-    weight: Data  # every array from here on may be null
-    mean: Data
-    rstd: Data  # null asks for both statistics to be measured
-    dx: Data
-    dgx: Data
-    dweight: Data  # like dbias, a row for each chunk
-    dbias: Data
+    part: Int
+    weight: Pointer  # every array from here on may be null
+    mean: Pointer
+    rstd: Pointer  # null asks for both statistics to be measured
+    dx: Pointer
+    dgx: Pointer | None
+    dweight: Pointer  # like dbias, a row for each part
+    dbias: Pointer
     streaming: Int
+    has_sums: Int
+
+    def scratch(self) -> list[Buffer]:
+        sums = Buffer(self.weight.element, padded(self.grid.length, self.weight.element), self.has_sums != 0)
+        return [sums, sums, *self.grid.scratch(self.x, self.gx, self.dy)]
 
 
 class _Line(NamedTuple):
     source: Source
     standardiser: Standardiser
-    dy: Strip
-    dx: Strip
+    dy: Cells
+    dx: Cells
 
 
-def _add_to(sums: Pointer, step: Step, terms: Sequence[Value], factors: Sequence[Value] | None = None) -> None:
-    """sums += terms * factors, at the step's parameter."""
-    place = step[0]
+def _add_to(sums: Pointer, places: Places, terms: Sequence[Value], factors: Sequence[Value] | None = None) -> None:
+    """sums += terms * factors, at the places' parameter."""
+    place = places[0]
     if place.row is not None:
         sums[place.row] += fold(place.span.keep(terms[0] * factors[0] if factors else terms[0]))
         return
@@ -64,40 +69,43 @@ def _project(job: Backward, line: _Line, dweight: Pointer, dbias: Pointer) -> tu
     source, kind, centred = line.source, line.source.line.kind, job.formula.centred
     wanted = line.dx.or_else((job.streaming == 0) & (job.grid.ahead != 0), source.x)
 
-    def terms(step: Step, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
-        weight, updated = job.weight.get(step[0].parameter, 1.0), []
-        hs, dys = [line.standardiser.read(source, place) for place in step], [line.dy.read(p).to(kind) for p in step]
+    def terms(places: Places, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
+        weight, updated = job.weight.get(places[0].parameter, 1.0), []
+        hs, dys = (
+            [line.standardiser.read(source, place) for place in places],
+            [line.dy.read(p).to(kind) for p in places],
+        )
         with when(job.dweight.present):
-            _add_to(dweight, step, dys, hs)
+            _add_to(dweight, places, dys, hs)
         with when(job.dbias.present):
-            _add_to(dbias, step, dys)
-        for place, h, dy, (slope, *rest) in zip(step, hs, dys, sums, strict=True):
+            _add_to(dbias, places, dys)
+        for place, h, dy, (slope, *rest) in zip(places, hs, dys, sums, strict=True):
             wanted.prefetch(place)
             g = dy * weight
             updated.append([fma(g, h, slope), rest[0] + g, rest[1] + h] if centred else [fma(g, h, slope)])
         return updated
 
-    slope, *rest = (total / source.line.length.to(F64) for total in source.line.sums(3 if centred else 1, terms))
+    slope, *rest = (total / source.length for total in source.line.sums(3 if centred else 1, terms))
     level = rest[0] - rest[1] * slope if centred else constant(0, F64)
     return level.to(kind), slope.to(kind)
 
 
 def _write(job: Backward, site: Site, line: _Line, rstd: Value, level: Value, slope: Value) -> None:
     """The second pass."""
-    dgx = job.dgx and site.output(job.dgx)
-    for step in site.line.steps(line.dx, job.streaming):
-        weight = job.weight.get(step[0].parameter, 1.0)
-        for place in step:
-            for strip in filter(None, site.inputs):
-                strip.prefetch(place, job.grid.ahead)
+    dgx = site.output(job.dgx) if job.dgx else None
+    for places in site.line.sweep(line.dx, job.streaming):
+        weight = job.weight.get(places[0].parameter, 1.0)
+        for place in places:
+            for cells in filter(None, site.inputs):
+                cells.prefetch(place, job.grid.ahead)
             h = line.standardiser.read(line.source, place)
             g = line.dy.read(place).to(h.kind) * weight
             dz = fma(h, -place.pick(slope), g - place.pick(level)) * place.pick(rstd)
-            if dgx is None:
+            if job.dgx is None or dgx is None:
                 line.dx.write(place, dz)
                 continue
             with when(job.dx.present):
-                line.dx.write(place, dz * job.formula.alpha.to(dz.kind))
+                line.dx.write(place, dz * as_value(job.formula.alpha).to(dz.kind))
             with when(job.dgx.present):
                 dgx.write_beside(line.dx, place, dz)
 
@@ -126,11 +134,11 @@ def _differentiate_site(job: Backward, site: Site, dweight: Pointer, dbias: Poin
     source = Source(site.line, x, gx, job.formula)
     standardiser, rstd = _statistics(job, site, source)
     usual = standardiser.is_plain & (job.streaming == 0) & job.weight.present & job.dx.present & job.dweight.present
-    usual &= job.dgx.present if gx else True
+    usual &= job.dgx.present if job.dgx else True
     for is_usual in first_true([usual]):
         line = _Line(source, standardiser.plain() if is_usual else standardiser, dy, site.output(job.dx))
         level, slope = _project(job, line, dweight, dbias)
-        with when(job.dx.present | (job.dgx.present if gx else False)):
+        with when(job.dx.present | (job.dgx.present if job.dgx else False)):
             _write(job, site, line, rstd, level, slope)
 
 
@@ -139,13 +147,14 @@ def _flush(totals: Pointer, sums: Pointer, count: Int, is_first: Value) -> None:
         totals[span] = sums[span].to(F64) + select(is_first, constant(0, F64), totals[span])
 
 
-def differentiate(job: Backward, start: Int, stop: Int, scratch: Scratch) -> None:
-    length, wide = job.grid.length, job.weight.element
+def differentiate(
+    job: Backward, start: Value, stop: Value, dweight: Pointer, dbias: Pointer, *scratch: Pointer
+) -> None:
+    length = job.grid.length
     sites = Sites(job.grid, (job.x, job.gx, job.dy), scratch)
-    dweight, dbias = (scratch.take(wide, padded(length, wide)) for _ in range(2))  # last: absent if both are
-    for chunk in loop(start, stop):
-        begin = chunk * job.chunk
-        for first, count in blocks(begin, minimum(begin + job.chunk, job.units), _UNITS_PER_FLUSH):
+    for part in loop(start, stop):
+        begin = part * job.part
+        for first, count in blocks(begin, minimum(begin + job.part, job.units), tuning.Norm.UNITS_PER_FLUSH):
             for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
                 with when(totals.present):
                     fill(sums, length)
@@ -153,5 +162,5 @@ def differentiate(job: Backward, start: Int, stop: Int, scratch: Scratch) -> Non
                 _differentiate_site(job, site, dweight, dbias)
             for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
                 with when(totals.present):
-                    _flush(totals + chunk * length, sums, length, first == begin)
+                    _flush(totals + part * length, sums, length, first == begin)
     finish_streaming(job.streaming)

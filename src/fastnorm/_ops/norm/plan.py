@@ -5,22 +5,24 @@ from typing import Any
 
 from fastnorm._ops.common.copy_plan import contiguous, dense, gradient, parameter, zero
 from fastnorm._ops.common.line_plan import Layout
+from fastnorm._ops.common.rows import Rows
+from fastnorm._ops.common.sites import Planes
+from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.norm import backward, forward
 from fastnorm._ops.norm.backward import Backward
 from fastnorm._ops.norm.forward import Channels, Forward
 from fastnorm._ops.norm.statistics import Formula
-from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._plan.arguments import axes_of, finite
-from fastnorm._plan.operand import Operand, Shape, check_like
+from fastnorm._plan.operand import Operand, Shape, absent, check_like
 from fastnorm._plan.plan import Plan, streams
+from fastnorm._plan.roles import Input, OptionalInput, Output
+from fastnorm._plan.size import larger, smaller
+from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import padded, scratch_bytes
+from fastnorm._simd.memory import Pointer
 from fastnorm._simd.value import ceil_div
 
-_NO_STATISTIC = Operand.null(FLOAT64)
-_FORWARD_CYCLES, _BACKWARD_CYCLES = 0.4, 0.8  # for each element
-_LONGEST_IN_BACKWARD_BAND = 80  # its three sums for each row crowd the registers
-_MOST_CHUNKS = 64
+_NO_STATISTIC = absent(FLOAT64)
 
 
 def _check_sizes(expected: Shape, **operands: Operand | None) -> None:
@@ -38,24 +40,24 @@ def _run_forward(
     plan: Plan,
     layout: Layout,
     formula: Formula,
-    sources: tuple[Any, Any],
+    sources: tuple[Rows | Planes, Rows | Planes | None],
     affine: tuple[Operand | None, Operand | None],
-    y: Operand,
-    statistics: tuple[Operand, Operand] = (_NO_STATISTIC, _NO_STATISTIC),
+    y: Pointer,
+    statistics: tuple[Pointer, Pointer] = (_NO_STATISTIC, _NO_STATISTIC),
     **extras: Any,
 ) -> None:
     weight, bias = (parameter(plan, operand, y.element) for operand in affine)
     job = Forward(layout.grid, formula, *sources, weight, bias, y, *statistics, streams(layout.nbytes), **extras)
-    plan.run(forward.normalise, job, layout.units, layout.cycles(_FORWARD_CYCLES), layout.scratch)
+    plan.run(forward.normalise, job, layout.units, layout.cycles(tuning.Norm.FORWARD_CYCLES_PER_10))
 
 
 def plan_norm(
     plan: Plan,
-    x: Operand,
-    gx: Operand | None = None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    out: Operand | None = None,
+    x: Input,
+    gx: OptionalInput,
+    weight: OptionalInput,
+    bias: OptionalInput,
+    out: Output,
     *,
     centred: bool,
     alpha: Any,
@@ -71,23 +73,23 @@ def plan_norm(
     wanted = (1 + centred) * bool(return_stats)
     statistics = [plan.result("", None, layout.statistics_shape, FLOAT64) for _ in range(wanted)]
     if x.size:
-        mean, rstd = [_NO_STATISTIC] * (2 - wanted) + statistics
+        mean, rstd = [_NO_STATISTIC] * (2 - wanted) + [statistic.data for statistic in statistics]
         sources = layout.input(x), layout.input(gx) if gx else None
         _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
     else:
         for statistic in statistics:
-            zero(plan, statistic, divisor=0.0)
+            zero(plan, statistic, divisor=0)
     return (y, *statistics) if return_stats else y
 
 
 def plan_add_norm(
     plan: Plan,
-    x: Operand,
-    residual: Operand,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    out: Operand | None = None,
-    out_total: Operand | None = None,
+    x: Input,
+    residual: Input,
+    weight: OptionalInput,
+    bias: OptionalInput,
+    out: Output,
+    out_total: Output,
     *,
     centred: bool,
     eps: Any,
@@ -106,10 +108,10 @@ def plan_add_norm(
 
 def plan_group_norm(
     plan: Plan,
-    x: Operand,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    out: Operand | None = None,
+    x: Input,
+    weight: OptionalInput,
+    bias: OptionalInput,
+    out: Output,
     *,
     groups: int,
     eps: Any,
@@ -122,33 +124,32 @@ def plan_group_norm(
     _check_sizes(x.shape[1:2], weight=weight, bias=bias)
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
-        channels = Channels(groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-        grouped = x.split_axis(1, groups, channels.each)
+        each = x.shape[1] // groups
+        channels = Channels(groups, each, math.prod(x.shape[2:]))
+        grouped = x.split_axis(1, groups, each)
         layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)), longest_in_band=0)
         sources = layout.input(grouped), None
         _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x), channels=channels)
     return y
 
 
-def _chunk(units: int, lines_per_unit: int) -> int:
-    """The units that share one float64 row of dweight and dbias, which must stay small beside the input."""
-    lines = units * lines_per_unit
-    chunks = max(1, min(lines // 8, 2), min(lines // 16, 4), min(lines // 64, _MOST_CHUNKS))
-    return int(ceil_div(units, 1 << chunks.bit_length() - 1))
+def _most_parts(lines: int) -> int:
+    """Each leaves a float64 row of dweight and dbias, which must stay small beside the input."""
+    return larger(smaller(lines // 8, 2), smaller(lines // 16, 4), lines // 64)
 
 
 def plan_norm_backward(
     plan: Plan,
-    dy: Operand,
-    x: Operand,
-    gx: Operand | None = None,
-    weight: Operand | None = None,
-    mean: Operand | None = None,
-    rstd: Operand | None = None,
-    out_x: Operand | None = None,
-    out_gx: Operand | None = None,
-    out_weight: Operand | None = None,
-    out_bias: Operand | None = None,
+    dy: Input,
+    x: Input,
+    gx: OptionalInput,
+    weight: OptionalInput,
+    mean: OptionalInput,
+    rstd: OptionalInput,
+    out_x: Output,
+    out_gx: Output,
+    out_weight: Output,
+    out_bias: Output,
     *,
     centred: bool,
     alpha: Any,
@@ -157,7 +158,7 @@ def plan_norm_backward(
     needs: tuple[bool, ...],
 ) -> tuple[Operand | None, ...]:
     formula = _formula(centred, alpha, eps)
-    layout = Layout(plan, x, axes_of(axis, x.ndim), _LONGEST_IN_BACKWARD_BAND)
+    layout = Layout(plan, x, axes_of(axis, x.ndim), tuning.Norm.LONGEST_IN_BACKWARD_BAND)
     check_like(x, dy=dy, gx=gx)
     _check_sizes(layout.sizes, weight=weight)
     _check_sizes(layout.statistics_shape, mean=mean, rstd=rstd)
@@ -175,20 +176,21 @@ def plan_norm_backward(
         return results
 
     sources = layout.input(x), layout.input(gx) if gx else None
-    statistics = [given and contiguous(plan, given, FLOAT64) for given in (mean, rstd)]
+    statistics = [contiguous(plan, given, FLOAT64).data if given else None for given in (mean, rstd)]
     if centred and bool(mean) != bool(rstd):
-        missing = plan.temporary(layout.statistics_shape, FLOAT64)
+        missing = plan.temporary(layout.statistics_shape, FLOAT64).data
         wanted = (_NO_STATISTIC, missing) if mean else (missing, _NO_STATISTIC)
-        _run_forward(plan, layout, formula, sources, (None, None), Operand.null(x.element), wanted)
+        _run_forward(plan, layout, formula, sources, (None, None), absent(x.element), wanted)
         statistics = [given or missing for given in statistics]
 
     has_sums = bool(dweight or dbias)
-    chunk = _chunk(layout.units, layout.lines // layout.units) if has_sums else 1
-    chunks = ceil_div(layout.units, chunk)
-    shares = [result and plan.temporary((chunks, layout.count), FLOAT64) for result in (dweight, dbias)]
+    split = SplitSum(plan, layout.units, _most_parts(layout.lines))
+    partials = [
+        split.partials(dense(plan, total), FLOAT64).data if total else _NO_STATISTIC for total in (dweight, dbias)
+    ]
     dy_source = layout.input(dy)
-    dx_out = layout.output(dx, dy, x, gx) if dx else Operand.null(x.element)
-    dgx_out = gx and (layout.output(dgx, dy, x, gx) if dgx else Operand.null(gx.element))
+    dx_out = layout.output(dx, dy, x, gx) if dx else absent(x.element)
+    dgx_out = layout.output(dgx, dy, x, gx) if dgx else absent(gx.element) if gx else None
     job = Backward(
         grid=layout.grid,
         formula=formula,
@@ -196,19 +198,18 @@ def plan_norm_backward(
         gx=sources[1],
         dy=dy_source,
         units=layout.units,
-        chunk=chunk,
+        part=split.part if has_sums else 1,
         weight=parameter(plan, weight, x.element),
         mean=statistics[0] or _NO_STATISTIC,
         rstd=statistics[1] or _NO_STATISTIC,
         dx=dx_out,
         dgx=dgx_out,
-        dweight=shares[0] or _NO_STATISTIC,
-        dbias=shares[1] or _NO_STATISTIC,
+        dweight=partials[0],
+        dbias=partials[1],
         streaming=streams(layout.nbytes) if dx else 0,
+        has_sums=int(has_sums),
     )
-    scratch = layout.scratch + scratch_bytes(*[(x.element.wide, padded(layout.count, x.element.wide))] * 2 * has_sums)
-    plan.run(backward.differentiate, job, chunks, layout.cycles(_BACKWARD_CYCLES), scratch)
-    for share, total in zip(shares, (dweight, dbias), strict=True):
-        if share and total:
-            sum_into(plan, share, [0], dense(plan, total))
+    cycles = layout.cycles(tuning.Norm.BACKWARD_CYCLES_PER_10)
+    plan.run(backward.differentiate, job, ceil_div(layout.units, job.part), cycles)
+    split.merge()
     return results

@@ -7,11 +7,25 @@ measured again about a better centre, and if its squares leave the type's range,
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Line, Place, Strip, each
+from fastnorm._ops.common.lines import Cells, Line, Place, each
 from fastnorm._simd.control import repeat_while, when
 from fastnorm._simd.element import LARGEST
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import F32, F64, Float, Kind, Value, Var, constant, fma, is_finite, minimum, select, sqrt
+from fastnorm._simd.value import (
+    F32,
+    F64,
+    Float,
+    Kind,
+    Value,
+    Var,
+    as_value,
+    constant,
+    fma,
+    is_finite,
+    minimum,
+    select,
+    sqrt,
+)
 
 # A mean square below the first, or an overflow, asks for scaling by the second or its inverse.
 _VANISHING = {F32: 2.0**-70, F64: 2.0**-800}
@@ -31,9 +45,13 @@ class Source(NamedTuple):
     """The elements of one line."""
 
     line: Line
-    x: Strip
-    gx: Strip | None
+    x: Cells
+    gx: Cells | None
     formula: Formula
+
+    @property
+    def length(self) -> Value:
+        return as_value(self.line.length).to(F64)
 
 
 class Frame(NamedTuple):
@@ -42,20 +60,28 @@ class Frame(NamedTuple):
     x and gx are centred apart, so that forming their sum loses nothing either.
     """
 
-    scale: Float
-    x_centre: Float
-    centre: Float
+    scale: Value
+    x_centre: Value
+    centre: Value
 
     def read(self, source: Source, place: Place) -> Value:
         x, (scale, x_centre, centre) = source.x.read(place), map(place.pick, self)
         if source.gx is None:
             return fma(x, scale, -centre)
         gx = fma(source.gx.read(place).to(x.kind), scale, -centre)
-        return fma(source.formula.alpha.to(x.kind), fma(x, scale, -x_centre), gx)
+        return fma(as_value(source.formula.alpha).to(x.kind), fma(x, scale, -x_centre), gx)
 
     def origin(self, source: Source) -> Value:
         centre = self.centre.to(F64)
         return centre if source.gx is None else fma(source.formula.alpha, self.x_centre.to(F64), centre)
+
+
+class _Variables(NamedTuple):
+    """A frame while it is being chosen."""
+
+    scale: Var
+    x_centre: Var
+    centre: Var
 
 
 class Standardiser(NamedTuple):
@@ -80,7 +106,7 @@ def _identity(kind: Kind, lanes: int = 0) -> Frame:
     return Frame(constant(1, kind, lanes), constant(0, kind, lanes), constant(0, kind, lanes))
 
 
-def _moments(source: Source, frame: Frame, wanted: Strip | None = None) -> tuple[Value, Value]:
+def _moments(source: Source, frame: Frame, wanted: Cells | None = None) -> tuple[Value, Value]:
     """The means of u (0 for RMS) and of u**2."""
 
     def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
@@ -90,7 +116,7 @@ def _moments(source: Source, frame: Frame, wanted: Strip | None = None) -> tuple
         return [fma(u, u, sums[0]), *(total + u for total in sums[1:])]
 
     sums = source.line.sums(1 + source.formula.centred, each(terms))
-    square, *first = (total * (1 / source.line.length.to(F64)) for total in sums)
+    square, *first = (total * (1 / source.length) for total in sums)
     return first[0] if first else constant(0, F64, square.lanes), square
 
 
@@ -101,23 +127,24 @@ def _x_centre(source: Source, scale: Value) -> Value:
     def terms(place: Place, sums: Sequence[Value]) -> list[Value]:
         return [sums[0] + fma(source.x.read(place), place.pick(scale), -place.pick(first))]
 
-    return first + (source.line.sums(1, each(terms))[0] / source.line.length.to(F64)).to(first.kind)
+    return first + (source.line.sums(1, each(terms))[0] / source.length).to(first.kind)
 
 
 def _standardiser(frame: Frame, shift: Value, gain: Value, is_plain: Value) -> Standardiser:
     """From the mean and rstd of u. A constant line with a tiny eps must give 0, not 0 * inf."""
     kind = frame.scale.kind
     gain = select(is_finite(gain), minimum(gain, LARGEST[kind]), gain)
-    scale, x_centre, centre = (part.get() for part in frame)
+    scale, x_centre, centre = (Value(field.node) for field in frame)
     return Standardiser(scale, x_centre, centre, gain.to(kind), (-shift * gain).to(kind), is_plain)
 
 
-def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, Value, Value]:
+def measure(source: Source, wanted: Cells | None = None) -> tuple[Standardiser, Value, Value]:
     """The map to h, the mean and rstd. Meanwhile `wanted` is prefetched."""
-    kind, eps = source.line.kind, source.formula.eps
+    kind, eps = source.line.kind, as_value(source.formula.eps)
     moments = _moments(source, _identity(kind), wanted)
     shift, square = (Var(moment) for moment in moments)
-    frame = Frame(*(Var(part) for part in _identity(kind, shift.lanes)))
+    variables = _Variables(*map(Var, _identity(kind, shift.lanes)))
+    frame = Frame(*variables)
     gain = Var(1 / sqrt(square - shift * shift + eps))
     rstd, mean = Var(gain), Var(shift)
 
@@ -130,16 +157,16 @@ def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, 
         scale = select(
             vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1)
         )
-        frame.scale.set(scale)
+        variables.scale.set(scale)
         stale, centrings = Var(any_lane(vanishes | overflows)), Var(0)
         with repeat_while(lambda: stale | any_lane(is_far()) & (centrings < _CENTRINGS)):
             with when(~stale):
                 centre = frame.origin(source) + shift
                 if source.gx is not None:
                     with when(centrings == 0):
-                        frame.x_centre.set(select(is_far(), _x_centre(source, scale), 0))
+                        variables.x_centre.set(select(is_far(), _x_centre(source, scale), 0))
                     centre = fma(-source.formula.alpha, frame.x_centre.to(F64), centre)
-                frame.centre.set(select(is_far(), centre.to(kind), frame.centre))
+                variables.centre.set(select(is_far(), centre.to(kind), frame.centre))
                 centrings += 1
             for moment, value in zip((shift, square), _moments(source, frame), strict=True):
                 moment.set(value)
@@ -156,7 +183,8 @@ def measure(source: Source, wanted: Strip | None = None) -> tuple[Standardiser, 
 def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
     """The map to h for statistics that the caller brings."""
     kind = source.line.kind
-    frame = Frame(*(Var(part) for part in _identity(kind, rstd.lanes)))
+    variables = _Variables(*map(Var, _identity(kind, rstd.lanes)))
+    frame = Frame(*variables)
     shift, gain = Var(mean), Var(rstd)
     limit = _VANISHING[kind] ** -0.5
     huge, tiny = rstd < 1 / limit, (rstd > limit) & (abs(mean) < 1)
@@ -164,12 +192,12 @@ def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
     unusual = huge | tiny | (mean != 0) & ((mean * rstd) * (mean * rstd) > _NEAR**2 * spread)
     with when(any_lane(unusual)):
         scale = select(tiny, constant(_RESCALE[kind], F64), select(huge, constant(1 / _RESCALE[kind], F64), 1))
-        frame.scale.set(scale.to(kind))
+        variables.scale.set(scale.to(kind))
         rest = mean * scale
         if source.gx is not None:
-            frame.x_centre.set(select(unusual, _x_centre(source, frame.scale), 0))
+            variables.x_centre.set(select(unusual, _x_centre(source, frame.scale), 0))
             rest = fma(-source.formula.alpha, frame.x_centre.to(F64), rest)
-        frame.centre.set(select(unusual, rest.to(kind), 0))
+        variables.centre.set(select(unusual, rest.to(kind), 0))
         shift.set(rest - frame.centre.to(F64))
         gain.set(rstd / scale)
     return _standardiser(frame, shift, gain, ~any_lane(unusual))

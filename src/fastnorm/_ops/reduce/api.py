@@ -9,7 +9,7 @@ from fastnorm._plan.arguments import ArrayLike, Axes, UnsupportedTypeError, as_a
 from fastnorm._plan.operand import can_broadcast
 from fastnorm._plan.operation import operation
 
-_reduce = operation(plan_reduction, widen=False)
+_reduce = operation(plan_reduction)
 _spread = operation(plan_spread)
 _unbroadcast = operation(plan_unbroadcast)
 

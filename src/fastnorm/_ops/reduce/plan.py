@@ -8,8 +8,8 @@ from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._plan.arguments import axes_of, shape_of
 from fastnorm._plan.operand import Operand, Shape, can_broadcast
 from fastnorm._plan.plan import Plan
-
-_DIVIDE_FIRST = 8  # from this many copies of each element, a divided dy is small beside the result
+from fastnorm._plan.roles import FloatsOnly, Input, Output
+from fastnorm._runtime import tuning
 
 
 def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
@@ -21,22 +21,18 @@ def _axes(axis: Any, ndim: int, average: bool) -> Shape:
     return () if ndim == 0 and not average and axis in (0, -1) else axes_of(axis, ndim)
 
 
-def _divisor(shape: Shape, axes: Shape, average: bool) -> float:
-    return float(math.prod(shape[axis] for axis in axes)) if average else 1.0
+def _divisor(shape: Shape, axes: Shape, average: bool) -> int:
+    return math.prod(shape[axis] for axis in axes) if average else 1
 
 
-def plan_reduction(
-    plan: Plan, x: Operand, out: Operand | None = None, *, axis: Any, keepdims: bool, average: bool
-) -> Operand:
+def plan_reduction(plan: Plan, x: FloatsOnly, out: Output, *, axis: Any, keepdims: bool, average: bool) -> Operand:
     axes = _axes(axis, x.ndim, average)
     result = plan.result("out", out, _reduced_shape(x.shape, axes, keepdims), x.element)
     sum_into(plan, x, axes, dense(plan, result), _divisor(x.shape, axes, average))
     return result
 
 
-def plan_spread(
-    plan: Plan, dy: Operand, out: Operand | None = None, *, shape: Any, axis: Any, average: bool
-) -> Operand:
+def plan_spread(plan: Plan, dy: Input, out: Output, *, shape: Any, axis: Any, average: bool) -> Operand:
     shape = shape_of(shape)
     axes = _axes(axis, len(shape), average)
     kept, dropped = (_reduced_shape(shape, axes, keepdims) for keepdims in (True, False))
@@ -46,14 +42,14 @@ def plan_spread(
         dy = dy.expand(missing)
     result = plan.result("out", out, shape, dy.element)
     divisor = _divisor(shape, axes, average)
-    if divisor >= _DIVIDE_FIRST:
+    if divisor >= tuning.Sums.DIVIDE_FIRST:
         dy, undivided = plan.temporary(dy.shape, dy.element), dy
         copy(plan, undivided, dy, divisor)
-    copy(plan, dy, result, 1.0 if divisor >= _DIVIDE_FIRST else divisor)
+    copy(plan, dy, result, 1 if divisor >= tuning.Sums.DIVIDE_FIRST else divisor)
     return result
 
 
-def plan_unbroadcast(plan: Plan, dy: Operand, out: Operand | None = None, *, shape: Any) -> Operand:
+def plan_unbroadcast(plan: Plan, dy: Input, out: Output, *, shape: Any) -> Operand:
     shape = shape_of(shape)
     if not can_broadcast(shape, dy.shape):
         raise ValueError(f"shape is {shape}, expected one that broadcasts to dy's {dy.shape}")

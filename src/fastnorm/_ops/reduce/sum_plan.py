@@ -1,32 +1,36 @@
-"""Planning a sum over any axes, for the reductions and for the gradients that end in one."""
+"""Planning a sum over any axes, for the reductions and for the gradients that end in one.
+
+Parts follow from the summed length alone, so that the bits follow neither the threads nor the other axes.
+"""
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
-from fastnorm._ops.common.copy_plan import copy, gather_bytes, zero
+from fastnorm._ops.common.copy_plan import copy, zero
 from fastnorm._ops.common.layout_plan import rows_of, walk
 from fastnorm._ops.common.lines import BAND
-from fastnorm._ops.common.rows import Rows
-from fastnorm._ops.common.sites import Grid, spare_size
-from fastnorm._ops.reduce import sums
-from fastnorm._ops.reduce.sums import PIECE, SLACK, TREE, ShortSum, Sum
-from fastnorm._plan.operand import Operand, Shape, contiguous_strides, merge_axes
+from fastnorm._ops.common.rows import PIECE, Rows
+from fastnorm._ops.common.sites import Grid
+from fastnorm._ops.common.split_plan import SplitSum
+from fastnorm._ops.reduce.sums import ShortSum, Sum, SumAlong, SumDown, sum_along, sum_down, sum_short_rows
+from fastnorm._plan.blocks import even_block
+from fastnorm._plan.operand import Operand, contiguous_strides, merge_axes
 from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.size import floor_power, larger, smaller
+from fastnorm._runtime.tuning import Sums
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import scratch_bytes
-from fastnorm._simd.value import ceil_div, round_up
-
-# Chunks follow from the summed length alone, so that the bits follow neither the threads nor the other axes.
-_CHUNK_ELEMENTS = 1 << 15
-_CHUNK_ROWS = 256
-_MOST_CHUNKS = 64
-_SHORT = 32  # an innermost axis under this length does not fill vectors on its own
-_BANDED = range(5, 4097)  # the lengths of rows that are best summed a few side by side
-_FOLDED = 256  # the width to which short rows are joined
-_BLOCK = 1024  # float64 sums that stay in the first-level cache
+from fastnorm._simd.memory import Pointer
+from fastnorm._simd.value import ceil_div
 
 
-def sum_into(plan: Plan, x: Operand, axes: Collection[int], out: Operand, divisor: float = 1.0) -> None:
+class _Axis(NamedTuple):
+    size: int
+    stride: int
+    out_stride: int  # 0 for a summed axis
+
+
+def sum_into(plan: Plan, x: Operand, axes: Collection[int], out: Operand, divisor: int = 1) -> None:
     """out = x.sum(axes) / divisor. `out` is contiguous, of any float type."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     out = out.view(x.shape[axis] for axis in kept)
@@ -38,114 +42,111 @@ def sum_into(plan: Plan, x: Operand, axes: Collection[int], out: Operand, diviso
         for axis in sorted(axes):
             out = out.expand(axis)
         x, layout = _in_memory_order(x, out)
-        width, _, out_step = layout[-1]
         if _has_short_rows(layout):
             planner = _sum_short_rows
         else:
-            planner = _sum_along if out_step == 0 and width >= _SHORT else _sum_down
+            planner = _sum_along if layout[-1].out_stride == 0 and layout[-1].size >= Sums.SHORT else _sum_down
         planner(plan, x, layout, out, divisor)
 
 
-def _in_memory_order(x: Operand, out: Operand) -> tuple[Operand, list[Shape]]:
-    """The axes as (size, stride in x, stride in out), the last being 0 for a summed one, which runs forwards."""
-    axes = list(zip(x.shape, x.strides, out.strides, strict=True))
-    skip = sum((size - 1) * stride for size, stride, out_stride in axes if stride < 0 == out_stride)
-    axes = [(size, stride if out_stride else abs(stride), out_stride) for size, stride, out_stride in axes]
-    axes.sort(key=lambda axis: -abs(axis[1]) or -math.inf)
-    return x.view((), (), skip), merge_axes(*zip(*axes, strict=True))
+def _in_memory_order(x: Operand, out: Operand) -> tuple[Operand, list[_Axis]]:
+    """A summed axis runs forwards."""
+    axes = list(map(_Axis, x.shape, x.strides, out.strides))
+    skip = sum((axis.size - 1) * smaller(axis.stride, 0) for axis in axes if not axis.out_stride)
+    axes = [axis if axis.out_stride else axis._replace(stride=abs(axis.stride)) for axis in axes if axis.size != 1]
+    axes.sort(key=lambda axis: (axis.stride != 0, -abs(axis.stride)))
+    return x.view((), (), skip), [_Axis(*axis) for axis in merge_axes(*zip(*axes, strict=True))]
 
 
-def _job(x: Operand, outer_axes: list[Shape], width: int, step: int, out: Operand, divisor: float) -> Sum:
-    summed, kept = ([axis for axis in outer_axes if bool(axis[2]) == is_kept] for is_kept in (False, True))
-    sizes, strides, out_strides = ([axis[field] for axis in kept] for field in range(3))
-    rows = Rows(x, walk([axis[0] for axis in summed], [axis[1] for axis in summed]), step)
-    scale = 2.0 ** -math.ceil(math.log2(divisor)) if x.element is FLOAT64 else 1.0
-    count = math.prod(axis[0] for axis in summed)
-    shares = Operand.null(FLOAT64)
-    outer, out_walk = walk(sizes, strides), walk(sizes, out_strides)
-    return Sum(rows, outer, math.prod(sizes), count, width, 0, scale, divisor * scale, out, shares, out.size, out_walk)
+def _summed_rows(axes: list[_Axis]) -> int:
+    return math.prod(axis.size for axis in axes if not axis.out_stride)
 
 
-def _chunk(length: int, least: int, multiple: int) -> int:
-    return round_up(ceil_div(length, max(1, min(length // least, _MOST_CHUNKS))), multiple)
+def _outers(axes: list[_Axis]) -> int:
+    return math.prod(axis.size for axis in axes if axis.out_stride)
 
 
-def _cycles(job: Sum, units: int) -> int:
-    elements = job.outers * job.rows * job.width
-    return memory_cycles(elements * job.x.data.element.size) + elements * (job.x.step != 1) + 50 * units
+def _shrinkage(x: Operand, divisor: int) -> int:
+    return floor_power(2 * divisor - 1) if x.element is FLOAT64 else 1
 
 
-def _has_short_rows(layout: list[Shape]) -> bool:
+def _job(
+    x: Operand, outer_axes: list[_Axis], row: _Axis, out: Operand, divisor: int, part: int, partials: Pointer
+) -> Sum:
+    summed, kept = ([axis for axis in outer_axes if bool(axis.out_stride) == is_kept] for is_kept in (False, True))
+    return Sum(
+        x=Rows(x.data, walk([axis.size for axis in summed], [axis.stride for axis in summed]), row.stride),
+        outer=walk([axis.size for axis in kept], [axis.stride for axis in kept]),
+        rows=_summed_rows(outer_axes),
+        width=row.size,
+        part=part,
+        shrinkage=_shrinkage(x, divisor),
+        divisor=divisor,
+        out=out.data,
+        partials=partials,
+        part_stride=out.size,
+        out_walk=walk([axis.size for axis in kept], [axis.out_stride for axis in kept]),
+    )
+
+
+def _cycles(x: Operand, outer_axes: list[_Axis], row: _Axis, units: int) -> int:
+    elements = math.prod(axis.size for axis in outer_axes) * row.size
+    return memory_cycles(elements * x.element.size) + elements * (row.stride != 1) + Sums.CYCLES_PER_UNIT * units
+
+
+def _has_short_rows(layout: list[_Axis]) -> bool:
     """Whether only the innermost axis is summed, and the others are in the order of the result."""
-    *kept, (width, _, out_step) = layout
-    is_in_order = tuple(axis[2] for axis in kept) == contiguous_strides([axis[0] for axis in kept])
-    return out_step == 0 and width in _BANDED and is_in_order
+    *kept, row = layout
+    is_short = row.out_stride == 0 and Sums.SHORTEST_IN_BAND <= row.size <= Sums.LONGEST_IN_BAND
+    return is_short and tuple(axis.out_stride for axis in kept) == contiguous_strides([axis.size for axis in kept])
 
 
-def _sum_short_rows(plan: Plan, x: Operand, layout: list[Shape], out: Operand, divisor: float) -> None:
-    sizes, strides, _ = zip(*layout, strict=True)
-    x, width, units = x.view(sizes, strides), sizes[-1], ceil_div(out.size, BAND)
-    job = ShortSum(Grid(width, rows=out.size), rows_of(x), divisor, out)
-    scratch = gather_bytes([job.x], BAND * width) + scratch_bytes((FLOAT64, spare_size(width)))
-    plan.run(sums.sum_short_rows, job, units, memory_cycles(x.nbytes) + 40 * units, scratch)
+def _sum_short_rows(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor: int) -> None:
+    x, units = x.view((axis.size for axis in layout), (axis.stride for axis in layout)), ceil_div(out.size, BAND)
+    job = ShortSum(Grid(x.shape[-1], rows=out.size), rows_of(x), divisor, out.data)
+    plan.run(sum_short_rows, job, units, memory_cycles(x.nbytes) + Sums.CYCLES_PER_BAND * units)
 
 
-def _sum_along(plan: Plan, x: Operand, layout: list[Shape], out: Operand, divisor: float) -> None:
-    *outer_axes, (width, step, _) = layout
-    job = _job(x, outer_axes, width, step, out, divisor)
-    job = job._replace(chunk=_chunk(job.rows * width, _CHUNK_ELEMENTS, PIECE))
-    chunks = ceil_div(job.rows * width, job.chunk)
-    if chunks > 1:
-        job = job._replace(shares=plan.temporary((chunks, out.size), FLOAT64))
-    units = job.outers * chunks
-    plan.run(sums.sum_along, job, units, _cycles(job, units), gather_bytes([job.x], PIECE))
-    if chunks > 1:
-        _add_shares(plan, job)
+def _sum_along(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor: int) -> None:
+    (*outer_axes, row), length = layout, _summed_rows(layout)
+    split = SplitSum(plan, length, length // Sums.PART_ELEMENTS, PIECE)
+    job = _job(x, outer_axes, row, out, divisor, split.part, split.partials_if_split(out, FLOAT64))
+    units = out.size * split.parts
+    plan.run(sum_along, SumAlong(job), units, _cycles(x, outer_axes, row, units))
+    split.merge(divisor, _shrinkage(x, divisor))
 
 
-def _sum_down(plan: Plan, x: Operand, layout: list[Shape], out: Operand, divisor: float) -> None:
-    group, step = 1, layout[-1][1]
-    if layout[-1][2] == 0:
-        group = layout.pop()[0]
-    columns, out_step = 1, 1
-    if layout and layout[-1][2] and layout[-1][1] == group * step:
-        columns, _, out_step = layout.pop()
-    period, repeats, rest = columns * group, 1, []
-    if layout and layout[-1][2] == 0 and layout[-1][1] == period * step and period < _FOLDED // 2:
-        count = layout.pop()[0]
-        repeats = max(1, min(_FOLDED // period, count // TREE))
-        repeats -= repeats % 16 * (repeats > 16)
-        rest = [(count % repeats, period * step, 0)] * (count % repeats > 0)
-        layout.append((count // repeats, repeats * period * step, 0))
-
-    def job_for(start: Operand, outer_axes: list[Shape], repeats: int) -> Sum:
-        job = _job(start, outer_axes, period * repeats, step, out, divisor)
-        block = ceil_div(job.width, ceil_div(job.width, _BLOCK))
-        return job._replace(
-            chunk=_chunk(job.rows, _CHUNK_ROWS, TREE),
-            out_step=out_step,
-            block=min(round_up(block, 16 * group), job.width),
-            repeats=repeats,
-            group=group,
-        )
-
-    jobs = [job_for(x, layout, repeats)]
-    if rest:
-        jobs.append(job_for(x.view((), (), layout[-1][0] * layout[-1][1]), layout[:-1] + rest, 1))
-    chunks = [ceil_div(job.rows, job.chunk) for job in jobs]
-    shares = plan.temporary((sum(chunks), out.size), FLOAT64) if sum(chunks) > 1 else None
-    for index, job in enumerate(jobs):
-        part = job._replace(shares=shares.view((), (), sum(chunks[:index]) * out.size)) if shares else job
-        units = job.outers * chunks[index] * ceil_div(job.width, job.block)
-        scratch = scratch_bytes(*[(FLOAT64, job.block + SLACK)] * 2) + gather_bytes([job.x], TREE * job.block)
-        plan.run(sums.sum_down, part, units, _cycles(job, units) + job.outers * job.width // 2, scratch)
-    if shares:
-        _add_shares(plan, jobs[0]._replace(shares=shares))
+def _repeats(period: int, count: int) -> int:
+    """How many of `count` short rows, which lie end to end, are read as one."""
+    repeats = larger(1, smaller(Sums.FOLDED // period, count // Sums.TREE))
+    return repeats - repeats % 16 * (repeats > 16)
 
 
-def _add_shares(plan: Plan, job: Sum) -> None:
-    chunks, size = job.shares.shape
-    last = _job(job.shares, [(chunks, size, 0)], size, 1, job.out, 1.0)
-    last = last._replace(chunk=chunks, divisor=job.divisor, block=min(size, _BLOCK))
-    units = ceil_div(size, last.block)
-    plan.run(sums.sum_down, last, units, _cycles(last, units), scratch_bytes(*[(FLOAT64, last.block + SLACK)] * 2))
+def _sum_down(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor: int) -> None:
+    step = layout[-1].stride
+    group = 1 if layout[-1].out_stride else layout.pop().size
+    columns = layout.pop() if layout and layout[-1].out_stride and layout[-1].stride == group * step else _Axis(1, 0, 1)
+    period, repeats, rest = columns.size * group, 1, 0
+    if layout and not layout[-1].out_stride and layout[-1].stride == period * step and period < Sums.FOLDED // 2:
+        count = layout.pop().size
+        repeats = _repeats(period, count)
+        layout.append(_Axis(count // repeats, repeats * period * step, 0))
+        rest = count % repeats
+
+    def run(start: Operand, outer_axes: list[_Axis], repeats: int, part: int, partials: Pointer) -> None:
+        row = _Axis(period * repeats, step, columns.out_stride)
+        block = smaller(even_block(row.size, Sums.BLOCK, 16 * group), row.size)
+        job = SumDown(_job(start, outer_axes, row, out, divisor, part, partials), row.out_stride, block, repeats, group)
+        units = _outers(outer_axes) * ceil_div(_summed_rows(outer_axes), part) * ceil_div(row.size, block)
+        plan.run(sum_down, job, units, _cycles(x, outer_axes, row, units) + _outers(outer_axes) * row.size // 2)
+
+    split = SplitSum(plan, _summed_rows(layout), _summed_rows(layout) // Sums.PART_ROWS, Sums.TREE)
+    if rest:  # short rows that fill no joined one make further parts
+        rest_axes = [*layout[:-1], _Axis(rest, period * step, 0)]
+        partials = split.partials(out, FLOAT64, further=ceil_div(_summed_rows(rest_axes), split.part))
+        run(x, layout, repeats, split.part, partials.data)
+        further = partials.view((), (), split.parts * out.size)
+        run(x.view((), (), layout[-1].size * layout[-1].stride), rest_axes, 1, split.part, further.data)
+    else:
+        run(x, layout, repeats, split.part, split.partials_if_split(out, FLOAT64))
+    split.merge(divisor, _shrinkage(x, divisor))

@@ -1,6 +1,6 @@
 """Sums over any axes, kept in float64 between short trees in the working type.
 
-A unit leaves a finished result, or if the summed length is cut into chunks, a float64 share for a second step.
+A unit leaves a finished result, or if the summed length is cut into parts, a float64 partial sum to be merged.
 A sum that comes out infinite or NaN is tried once more on shrunken terms, since a tree may overflow on its own.
 """
 
@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastnorm._ops.common.lines import each
-from fastnorm._ops.common.rows import Rows, Walk, fill, pieces
+from fastnorm._ops.common.rows import PIECE, Rows, Walk, fill, pieces
 from fastnorm._ops.common.sites import Grid, Sites
+from fastnorm._ops.common.split import SHRINK
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import cases, loop, repeat_while, when
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import Data, Pointer, Scratch, Span, spans
+from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane, fold, widened
 from fastnorm._simd.value import (
     F64,
@@ -21,6 +24,7 @@ from fastnorm._simd.value import (
     Int,
     Value,
     Var,
+    as_value,
     ceil_div,
     constant,
     is_finite,
@@ -31,56 +35,65 @@ from fastnorm._simd.value import (
     unravel,
 )
 
-TREE = 8  # terms added in the working type
-PIECE = 2048  # the most elements of a strided row that are gathered at once
-SLACK = 32  # lets the sums of a block be read and written in whole vectors
-_STREAMS = 2  # parts of a long row that are read side by side, which keeps more cache lines in flight
-_SHRINK = 2.0**-64
+TREE = tuning.Sums.TREE
+_SLACK = 32  # lets the sums of a block be read and written in whole vectors
 
 
 class Sum(NamedTuple):
-    """out[outer, column] = sum over rows of x[outer, row, column]. `sum_along` sums the columns too."""
+    """out[outer, column] = sum over rows of x[outer, row, column]"""
 
     x: Rows  # of the first outer index
     outer: Walk
-    outers: Int
     rows: Int
     width: Int
-    chunk: Int  # rows (`sum_down`) or elements (`sum_along`) in a unit
-    scale: Float  # a power of two, which keeps the sum for a mean in range
-    divisor: Float
-    out: Data
-    shares: Data  # null, or where the chunks go in place of `out`
-    share_stride: Int
+    part: Int  # rows (`SumDown`) or elements (`SumAlong`) in a unit
+    shrinkage: Int  # a power of two, which keeps the sum for a mean in range
+    divisor: Int
+    out: Pointer
+    partials: Pointer  # null, or where the parts go in place of `out`
+    part_stride: Int
     out_walk: Walk
-    # Only `sum_down` reads the rest. A row holds `repeats` runs of the kept columns, each column `group` terms wide.
-    out_step: Int = 1
-    block: Int = 1  # of a row's elements in a unit
-    repeats: Int = 1
-    group: Int = 1
+
+    @property
+    def scale(self) -> Value:
+        return 1 / as_value(self.shrinkage).to(F64)
+
+    def terms(self, outer: Int) -> Rows:
+        return self.x._replace(data=self.x.data + self.outer.offset(outer))
+
+    def targets(self, part: Int, outer: Int) -> Iterator[tuple[Pointer, Float]]:
+        """Where a unit's results go, and what they are divided by."""
+        offset = self.out_walk.offset(outer)
+        for is_partial in cases(self.partials.present):
+            if is_partial:
+                yield self.partials + (part * self.part_stride + offset), 1.0
+            else:
+                yield self.out + offset, as_value(self.divisor).to(F64) * self.scale
 
 
-def _targets(job: Sum, chunk: Int, outer: Int) -> Iterator[tuple[Pointer, Float]]:
-    """Where a unit's results go, and what they are divided by."""
-    offset = job.out_walk.offset(outer)
-    for is_share in cases(job.shares.present):
-        yield (job.shares + (chunk * job.share_stride + offset), 1.0) if is_share else (job.out + offset, job.divisor)
+class SumAlong(NamedTuple):
+    """For a summed innermost axis: the columns are summed too. A unit is (outer, part)."""
+
+    sum: Sum
+
+    def scratch(self) -> list[Buffer]:
+        return [self.sum.x.buffer(PIECE)]
 
 
-def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
-    """For a summed innermost axis. A unit is (outer, chunk)."""
-    element = job.x.data.element
-    lanes, buffer = element.lanes, job.x.buffer(scratch, PIECE)
-    length = job.rows * job.width
+def sum_along(along: SumAlong, start: Value, stop: Value, buffer: Pointer) -> None:
+    job = along.sum
+    lanes, length = job.x.data.element.lanes, job.rows * job.width
 
     def add_up(x: Rows, first: Int, end: Int, shrink: float) -> Value:
         total = Var(constant(0, F64, lanes_of(F64)))
         for row, column, count in pieces(first, end, job.width, select(x.step == 1, end - first, PIECE)):
             terms, piece = x.row(row, count, buffer, column), Var(constant(0, F64, lanes_of(F64)))
             whole = count & -(TREE * lanes) if shrink == 1 else 0
-            run, each_turn = whole // _STREAMS, TREE // _STREAMS * lanes
+            run, each_turn = whole // tuning.Sums.STREAMS, TREE // tuning.Sums.STREAMS * lanes
             for at in loop(0, run, each_turn):
-                places = [at + stream * run + i for stream in range(_STREAMS) for i in range(0, each_turn, lanes)]
+                places = [
+                    at + stream * run + i for stream in range(tuning.Sums.STREAMS) for i in range(0, each_turn, lanes)
+                ]
                 piece += widened(pairwise([terms[Span(place, lanes)] for place in places]), F64)
             for span in spans(count - whole, lanes, start=whole):
                 piece += widened(terms[span].to(F64) * shrink, F64)
@@ -88,35 +101,38 @@ def sum_along(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
         return fold(total) * (job.scale / shrink)
 
     for unit in loop(start, stop):
-        outer, chunk = divmod(unit, ceil_div(length, job.chunk))
-        x = job.x._replace(data=job.x.data + job.outer.offset(outer))
-        first, end = chunk * job.chunk, minimum((chunk + 1) * job.chunk, length)
+        outer, part = divmod(unit, ceil_div(length, job.part))
+        x = job.terms(outer)
+        first, end = part * job.part, minimum((part + 1) * job.part, length)
         total = Var(add_up(x, first, end, 1.0))
         with when(~is_finite(total), likely=False):
-            total.set(add_up(x, first, end, _SHRINK))
-        for out, divisor in _targets(job, chunk, outer):
+            total.set(add_up(x, first, end, SHRINK))
+        for out, divisor in job.targets(part, outer):
             out[0] = total / divisor
 
 
 class ShortSum(NamedTuple):
     grid: Grid
     x: Rows
-    divisor: Float
-    out: Data
+    divisor: Int
+    out: Pointer
+
+    def scratch(self) -> list[Buffer]:
+        return self.grid.scratch(self.x)
 
 
-def sum_short_rows(job: ShortSum, start: Int, stop: Int, scratch: Scratch) -> None:
+def sum_short_rows(job: ShortSum, start: Value, stop: Value, *scratch: Pointer) -> None:
     """One result for each row. A unit is a band of them."""
     for site in Sites(job.grid, [job.x], scratch)(start, stop):
         (x,) = filter(None, site.inputs)
 
         def result(shrink: float) -> Value:
             (total,) = site.line.sums(1, each(lambda place, sums: [sums[0] + x.read(place) * shrink]))
-            return total / (job.divisor * shrink)
+            return total / (as_value(job.divisor).to(F64) * shrink)
 
         results = Var(result(1.0))
         with when(any_lane(~is_finite(results)), likely=False):
-            results.set(select(is_finite(results), results, result(_SHRINK)))
+            results.set(select(is_finite(results), results, result(SHRINK)))
         site.statistics(job.out)[site.line.statistic] = results
 
 
@@ -134,42 +150,65 @@ def _add_rows(
             row += tree
 
 
-def sum_down(job: Sum, start: Int, stop: Int, scratch: Scratch) -> None:
-    """For a kept, or a short, innermost axis. A unit is (outer, chunk, block of columns)."""
-    sums, retried = (scratch.take(FLOAT64, job.block + SLACK) for _ in range(2))
-    buffer = job.x.buffer(scratch, TREE * job.block)
+class SumDown(NamedTuple):
+    """For a kept, or a short, innermost axis. A unit is (outer, part, block of columns)."""
+
+    sum: Sum
+    out_step: Int
+    block: Int  # of a row's elements in a unit
+    repeats: Int  # runs of the kept columns in a row
+    group: Int  # neighbouring terms that make one kept column
+
+    def scratch(self) -> list[Buffer]:
+        sums = Buffer(FLOAT64, self.block + _SLACK)
+        return [sums, sums, self.sum.x.buffer(TREE * self.block)]
+
+
+def _scale(sums: Pointer, count: Int, scale: Value) -> Value:
+    """Return whether any sum is not finite."""
+    lanes = lanes_of(F64)
+    witness = Var(constant(0, I64, lanes))  # x - x is 0 unless x is not finite
+    for at in loop(0, count, lanes):
+        scaled = sums[Span(at, lanes)] = sums[Span(at, lanes)] * scale
+        witness.set(witness | (scaled - scaled).view(I64))
+    return any_lane(witness != 0)
+
+
+def _mend(sums: Pointer, retried: Pointer, count: Int, scale: Value) -> None:
+    for at in loop(0, count, lanes_of(F64)):
+        span = Span(at, lanes_of(F64))
+        sums[span] = select(is_finite(sums[span]), sums[span], retried[span] * scale)
+
+
+def _fold_columns(sums: Pointer, count: Value, repeats: Int, group: Int) -> Value:
+    """Add up the sums that belong to one kept column, and return how many those are."""
+    period = count // repeats
+    for at in loop(period, count, period):
+        for index in loop(period):
+            sums[index] += sums[at + index]
+    with when(group > 1):
+        for index in loop(period // group):
+            total = Var(sums[index * group])
+            for term in loop(1, group):
+                total += sums[index * group + term]
+            sums[index] = total
+    return period // group
+
+
+def sum_down(down: SumDown, start: Value, stop: Value, sums: Pointer, retried: Pointer, buffer: Pointer) -> None:
+    job = down.sum
     for unit in loop(start, stop):
-        outer, chunk, block = unravel(unit, ceil_div(job.rows, job.chunk), ceil_div(job.width, job.block))
-        x = job.x._replace(data=job.x.data + job.outer.offset(outer))
-        column = block * job.block
-        count = minimum(job.width - column, job.block)
-        extent = chunk * job.chunk, minimum((chunk + 1) * job.chunk, job.rows), column, count
+        outer, part, block = unravel(unit, ceil_div(job.rows, job.part), ceil_div(job.width, down.block))
+        x, column = job.terms(outer), block * down.block
+        count = minimum(job.width - column, down.block)
+        extent = part * job.part, minimum((part + 1) * job.part, job.rows), column, count
         _add_rows(x, *extent, sums, buffer, 1.0)
-        whole = Span(0, lanes_of(F64))
-        witness = Var(constant(0, I64, whole.lanes))  # x - x is 0 unless x is not finite
-        for at in loop(0, count, whole.lanes):
-            scaled = sums[whole.moved(at)] = sums[whole.moved(at)] * job.scale
-            witness.set(witness | (scaled - scaled).view(I64))
-        with when(any_lane(witness != 0), likely=False):
-            _add_rows(x, *extent, retried, buffer, _SHRINK)
-            for at in loop(0, count, whole.lanes):
-                total = sums[whole.moved(at)]
-                sums[whole.moved(at)] = select(
-                    is_finite(total), total, retried[whole.moved(at)] * (job.scale / _SHRINK)
-                )
-        period = count // job.repeats
-        for at in loop(period, count, period):
-            for index in loop(period):
-                sums[index] += sums[at + index]
-        kept = period // job.group
-        with when(job.group > 1):
-            for index in loop(kept):
-                total = Var(sums[index * job.group])
-                for term in loop(1, job.group):
-                    total += sums[index * job.group + term]
-                sums[index] = total
-        for out, divisor in _targets(job, chunk, outer):
-            _store(out + column // job.group * job.out_step, job.out_step, sums, kept, divisor)
+        with when(_scale(sums, count, job.scale), likely=False):
+            _add_rows(x, *extent, retried, buffer, SHRINK)
+            _mend(sums, retried, count, job.scale / SHRINK)
+        kept = _fold_columns(sums, count, down.repeats, down.group)
+        for out, divisor in job.targets(part, outer):
+            _store(out + column // down.group * down.out_step, down.out_step, sums, kept, divisor)
 
 
 def _store(out: Pointer, step: Int, sums: Pointer, count: Int, divisor: Float) -> None:

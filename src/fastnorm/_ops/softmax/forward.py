@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Line, Row, Step, Strip
+from fastnorm._ops.common.lines import Cells, Line, Places, Row
 from fastnorm._ops.common.rows import Rows
 from fastnorm._ops.common.sites import Grid, Planes, Sites
 from fastnorm._simd.element import LARGEST
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Data, Scratch
+from fastnorm._simd.memory import Pointer
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import join, split
 from fastnorm._simd.value import Int, Value, maximum, select
 
@@ -16,7 +17,10 @@ from fastnorm._simd.value import Int, Value, maximum, select
 class Softmax(NamedTuple):
     grid: Grid
     x: Rows | Planes
-    y: Data
+    y: Pointer
+
+    def scratch(self) -> list[Buffer]:
+        return self.grid.scratch(self.x)
 
 
 def finite_peak(peak: Value) -> Value:
@@ -24,22 +28,23 @@ def finite_peak(peak: Value) -> Value:
     return maximum(peak, -LARGEST[peak.kind])
 
 
-def share(total: Value) -> Value:
+def reciprocal(total: Value) -> Value:
     """1 / total, but 0 for a line that was all -inf."""
     return select(total == 0, total, 1 / total)
 
 
-def exponentiate(line: Line, x: Strip, out: Strip | None, ahead: Int = None) -> tuple[Value, Value]:
+def exponentiate(line: Line, x: Cells, out: Cells | None, ahead: Int | None = None) -> tuple[Value, Value]:
     """The peak, and the float64 sum of exp(x - peak), whose terms go to `out`."""
     peak = finite_peak(line.largest(x))
 
-    def terms(step: Step, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    def terms(places: Places, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
         # As one wide vector, whose registers take turns at each operation: the exponential is one long chain.
-        differences = [x.read(place) - place.pick(peak) for place in step]
+        differences = [x.read(place) - place.pick(peak) for place in places]
         powers = split(exp_nonpositive(join(differences)), differences[0].lanes)
-        for place, power in zip(step, powers, strict=True):
-            for strip in filter(None, (x, out)) if ahead is not None else ():
-                strip.prefetch(place, ahead)
+        for place, power in zip(places, powers, strict=True):
+            if ahead is not None:
+                for cells in filter(None, (x, out)):
+                    cells.prefetch(place, ahead)
             if out:
                 out.write(place, power)
         return [[total + power] for (total,), power in zip(sums, powers, strict=True)]
@@ -47,13 +52,13 @@ def exponentiate(line: Line, x: Strip, out: Strip | None, ahead: Int = None) -> 
     return peak, (line._replace(registers=4) if isinstance(line, Row) else line).sums(1, terms)[0]
 
 
-def softmax(job: Softmax, start: Int, stop: Int, scratch: Scratch) -> None:
+def softmax(job: Softmax, start: Value, stop: Value, *scratch: Pointer) -> None:
     keeps_terms = job.y.element is job.y.element.wide  # a 16-bit y would round them twice, so they are computed again
     for site in Sites(job.grid, [job.x], scratch)(start, stop):
         (x,), y = filter(None, site.inputs), site.output(job.y)
         peak, total = exponentiate(site.line, x, y if keeps_terms else None, job.grid.ahead)
-        factor = share(total).to(peak.kind)
-        for step in site.line.steps(y):
-            for place in step:
+        factor = reciprocal(total).to(peak.kind)
+        for places in site.line.sweep(y):
+            for place in places:
                 term = y.read(place) if keeps_terms else exp_nonpositive(x.read(place) - place.pick(peak))
                 y.write(place, term * place.pick(factor))

@@ -7,17 +7,16 @@ from fastnorm._ops.softmax import forward
 from fastnorm._plan.arguments import axes_of
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
-from fastnorm._runtime import target
+from fastnorm._plan.roles import Input, Output
+from fastnorm._runtime import target, tuning
 
-_CYCLES = 1.5
 
-
-def plan_softmax(plan: Plan, x: Operand, out: Operand | None = None, *, axis: Any) -> Operand:
+def plan_softmax(plan: Plan, x: Input, out: Output, *, axis: Any) -> Operand:
     layout = Layout(plan, x, axes_of(axis, x.ndim))
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
-        source, out = layout.input(x), layout.output(y, x)
+        source, results = layout.input(x), layout.output(y, x)
         layout.prefetched_bytes = target.L2_BYTES  # the exponential leaves time to read from that cache
-        job = forward.Softmax(layout.grid, source, out)
-        plan.run(forward.softmax, job, layout.units, layout.cycles(_CYCLES), layout.scratch)
+        job = forward.Softmax(layout.grid, source, results)
+        plan.run(forward.softmax, job, layout.units, layout.cycles(tuning.Elementwise.CYCLES_PER_10))
     return y

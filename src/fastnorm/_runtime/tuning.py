@@ -1,0 +1,118 @@
+"""Every block size, threshold and cost estimate, each with its reason. Kernels and planners both read this table.
+
+Any positive value gives right results, within the constraint that its comment names. A size that names a cache follows
+from it. The others were chosen by timing `python -m benchmarks.commands.compare` on AMD EPYC (Zen 3, AVX2).
+"""
+
+from fastnorm._runtime.target import L2_BYTES
+
+PAGE_BYTES = 4096  # also the distance of addresses that share a set of the first-level cache
+HALF_L1_BYTES = 16 << 10
+
+
+class Threads:
+    CYCLES_PER_THREAD = 5000  # below this, a thread costs more to tell than it saves
+    CYCLES_PER_GRAIN = 25_000  # claimed at once, so that claiming costs under 1%
+    MOST_GRAINS = 16  # for each thread: enough to even out cores of different speeds
+    SPINS = 4096  # about 0.1 ms: bridges the Python between two calls, and leaves the core to other pools soon after
+    SPINS_PER_YIELD = 256  # on a busy machine, the thread that waits for this core may be our own caller
+    WAKE_CYCLES = 200_000  # waking costs the caller microseconds, so this much work goes by before it does
+
+
+class Memory:
+    BYTES_PER_CYCLE = 20  # from the shared cache
+    ALIGNED_VECTORS = 32  # the least that repay a partial store at each end
+
+
+class Copies:
+    PIECE = 2048  # elements of a strided row that are gathered at once, and stay in the first-level cache
+    ALIGN = 256  # threads split elements at whole vectors, cache lines and mask bytes
+    CYCLES_PER_ROW = 30  # to find it and to start its loop
+    SIDE = 64  # of a transposed block: both sides move runs of cache lines, and it stays in the first-level cache
+    ROWS_AHEAD = 8  # of a transposed block's output, whose stride defeats the CPU's own prefetcher
+    SHORTEST_TRANSPOSED = 8  # axis: a shorter one is as fast one element at a time
+
+
+class Elementwise:
+    CYCLES_PER_10 = 15  # elements, of a formula with an exponential
+
+
+class Lines:
+    CHAIN = 16  # the terms that a lane adds in the working type before its sum moves to float64
+    UNROLL = 4  # independent sums, which hide an addition's latency
+    LONGEST_IN_BAND = 256  # longer rows repay their own loops, and can stream
+    PREFETCHED_BYTES = 10 << 10  # of a row in all arrays: fetching more ahead would push this one out of the cache
+    CYCLES_PER_UNIT = 60  # folding its sums, a division and a square root
+
+
+class Norm:
+    FORWARD_CYCLES_PER_10, BACKWARD_CYCLES_PER_10 = 4, 8  # elements
+    LONGEST_IN_BACKWARD_BAND = 80  # its three sums for each row crowd the registers
+    UNITS_PER_FLUSH = 32  # summed in the working type before they move to float64
+
+
+class Sums:
+    MOST_PARTS = 64  # of any split sum: one for each core of a large machine
+    TREE = 8  # terms added in the working type, at a third of the cost of float64; even
+    STREAMS = 2  # stretches of a long row that are read side by side, which keeps more cache lines in flight
+    PART_ELEMENTS, PART_ROWS = 1 << 15, 256  # the least that repay a partial sum
+    SHORT = 32  # an innermost axis under this length does not fill vectors on its own
+    SHORTEST_IN_BAND, LONGEST_IN_BAND = 5, 4096  # rows that are best summed a few side by side
+    FOLDED = 256  # the width to which short rows are joined, to fill vectors
+    BLOCK = 1024  # float64 sums that stay in the first-level cache
+    CYCLES_PER_UNIT, CYCLES_PER_BAND = 50, 40  # folding and storing
+    DIVIDE_FIRST = 8  # from this many copies of each element, a divided dy is small beside the result
+
+
+class Gemm:
+    DEPTH = 256  # a tile's rows of a then take 6 KiB, and rounding errors grow over no more terms than this
+    UNROLL = 4  # of the micro-kernel, whose loop then costs under 5%; a power of two
+    STRIP_TILES = 8  # of rows that are packed, multiplied and finished together, within the first-level cache
+    # Of a block of b that many rows pass over. A CPU with a small second-level cache can stream it from the third.
+    BLOCK_BYTES = L2_BYTES // 2 if L2_BYTES >= 1 << 20 else 1 << 20
+    MANY_ROWS = 96  # fewer use a block of b before it leaves the second-level cache, and widen a weight in registers
+    MOST_ROWS = 512  # for which sums in scratch stay in cache
+    FEW_ROWS = 12  # up to two tiles, packing b costs more than it saves
+    DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies, since it stays in cache whatever its strides
+    SPREAD_COLUMNS = 96  # the least that repay moving the rows of a to different cache sets
+    # A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
+    STREAMED_DEPTH, ALIASED_DEPTH = 32, 8
+    ROWS_AHEAD, WEIGHT_ROWS_AHEAD = 8, 32  # of a panel, to cover the latency of the second-level cache and of memory
+    LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
+    DOT_DEPTH = 2048  # the lanes split it further, so that each adds no more terms than DEPTH
+    TURNED_DEPTH = 8  # the fewest vectors that repay folding a sum
+    PART_DEPTH, PART_PRODUCTS = 2048, 1 << 17  # the least that repay a part of split-K
+    SPLIT_OUTPUT = 1 << 14  # a larger output has blocks enough for the threads
+    # For each k, in multiply-adds: reading and packing an element, a unit, and one that starts a new run of memory.
+    READ_COST, PACK_COST, UNIT_COST, ROW_COST = 2, 24, 16, 400
+    BALANCE_PERCENT = 2  # of the time, to give for smaller units, which a faster core can take from a slower
+    CYCLES_PER_ITEM = 30  # choosing its tiles
+
+
+class Attention:
+    FEW_QUERIES = 4  # more fill enough lanes of the flash kernel
+    QUERIES, KEY_TILES = 32, 16  # of a flash block, whose scores stay in the first-level cache
+    DECODED_KEYS = 128  # whose k and v take one pass through that cache
+    SOFTMAX_COST = 30  # of a score, in multiply-adds
+    CYCLES_PER_UNIT = 1000  # transposing its queries and its results
+    ROPE_CYCLES_PER_ROW = 40  # finding it in four arrays
+
+
+class Conv:
+    SHEET = 384  # positions: enough tiles to spread the cost of fetching their weights
+    MOST_PLANES = 16  # of a box: its halo in depth is then small
+    SLAB_BYTES = 1 << 20  # beyond this, a slab is read from the shared cache
+    CHUNK = 72  # output channels whose sums stay in the second-level cache
+    DEPTH = 192  # terms of one tile's sum: its weights and its patches then share the first-level cache
+    REORDERED_TOGETHER = 4  # input channels that share the reading of a tap's entry
+    # In cycles: a vector copied into a slab, written out or transformed; starting on a sheet; and placing a tap.
+    COPY, WRITE, TRANSFORM, START, TAP = 4, 2, 4, 200, 60
+    WEIGHTS, LOW_TILE = 2, 1  # in half vectors of a sheet: fetching its weights, and ending on a tile of one vector
+    STRAGGLE_PERCENT = 40  # cores differ in speed, so a team also waits for this much of somebody's last unit
+    WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
+    WINOGRAD_PERCENT = 110  # its products run slower than the direct ones, being shallower
+    STRETCH = 64  # positions of a sheet that Winograd's method transforms at once, to stay in cache
+    DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
+    SMALL_CHANNELS = 64  # whose rows stay in the second
+    PART_POSITIONS, MOST_PARTS = 2048, 32  # each part of a weight's gradient writes a whole weight
+    LONG_FILTER = 32  # taps along the width, beyond which a copy of the input for each would outgrow the caches
