@@ -6,9 +6,10 @@ each query: its sums, its peak and its total. A second launch merges those, in o
 
 from typing import NamedTuple
 
-from fastnorm._ops.attention.heads import HIDDEN, Attention, add_seen_values, masked
+from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
+from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
 from fastnorm._ops.common.lines import Cells, Row
-from fastnorm._ops.common.matrices import Block, View, panel_width
+from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import Segments, dot_tiles
@@ -21,7 +22,7 @@ from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import Int, Value, Var, as_value, ceil_div, constant, fma, is_finite, maximum, minimum
+from fastnorm._simd.value import Int, Value, Var, as_value, ceil_div, constant, fma, maximum, minimum
 
 KEYS = tuning.Attention.DECODED_KEYS
 
@@ -40,21 +41,19 @@ class Decode(NamedTuple):
         return partial_size(self.attention.width, self.attention.wide)
 
     def scratch(self) -> list[Buffer]:
-        """The scaled queries, their scores and their weights."""
+        """The scaled queries, and their scores."""
         wide, rows = self.attention.wide, self.group * self.attention.queries
-        return [Buffer(wide, rows * size) for size in (padded(self.attention.depth, wide), KEYS, KEYS)]
+        return [Buffer(wide, rows * size) for size in (padded(self.attention.depth, wide), KEYS)]
 
 
 class Merging(NamedTuple):
     decode: Decode
 
     def scratch(self) -> list[Buffer]:
-        return [Buffer(self.decode.attention.wide, self.decode.partial_size)]
+        return [Buffer(self.decode.attention.wide, self.decode.partial_size), *careful_scratch(self.decode.attention)]
 
 
-def _soften(
-    job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer, weights: Pointer
-) -> tuple[Value, Value]:
+def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer) -> tuple[Value, Value]:
     """Turn one query's scores into weights, and return their peak and their total."""
     with when(job.allowed.data.present | job.added.data.present):
         masks = [mask.view(head).at(query, first_key).data for mask in (job.allowed, job.added)]
@@ -62,13 +61,13 @@ def _soften(
             scores[span] = masked(job, scores[span], lambda which: masks[which][span])
     for key in loop(maximum(query + job.lead - first_key, 0), keys):
         scores[key] = HIDDEN
-    return exponentiate(Row(keys, scores.element.kind), Cells([scores]), Cells([weights]))
+    return exponentiate(Row(keys, scores.element.kind), Cells([scores]), Cells([scores]))
 
 
-def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer, *buffers: Pointer) -> None:
+def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer, score_buffer: Pointer) -> None:
     job, wide = decode.attention, decode.partials.element
     q, rows = Block(q_buffer, padded(job.depth, wide)), decode.group * job.queries
-    scores, weights = (Block(buffer, KEYS) for buffer in buffers)
+    scores = Block(score_buffer, KEYS)
     for unit in loop(start, stop):
         key_head, block = divmod(unit, ceil_div(job.keys, KEYS))
         first_head, first_key = key_head * decode.group, block * KEYS
@@ -85,23 +84,14 @@ def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer
         for head in loop(decode.group):
             for query in loop(job.queries):
                 row = head * job.queries + query
-                end, pair = partials.at(row, job.width).data, (scores.at(row).data, weights.at(row).data)
-                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, *pair)
+                end = partials.at(row, job.width).data
+                end[0], end[1] = _soften(job, first_head + head, query, first_key, keys, scores.at(row).data)
         tile.multiply(
-            rows, job.width, keys, Left(*weights, 1), Right(v.data, v.row_stride, panel_width(wide)), partials, None
+            rows, job.width, keys, Left(*scores, 1), Right(v.data, v.row_stride, panel_width(wide)), partials, None
         )
-        for row in loop(rows):
-            sums, witness = partials.at(row).data, Var(constant(0, wide.kind, wide.lanes))
-            for span in spans(job.width, wide.lanes):
-                witness += sums[span]
-            with when(any_lane(~is_finite(witness)), likely=False):
-                for column in loop(job.width):
-                    sums[column] = 0.0
-                factors = View(*weights.at(row), 1), Block(*v[:2])
-                add_seen_values(1, job.width, keys, *factors, partials.at(row), scores.at(row).data, True)
 
 
-def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer) -> None:
+def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer, *careful: Pointer) -> None:
     """A unit is one query of one head."""
     decode = merging.decode
     job, wide = decode.attention, decode.partials.element
@@ -122,6 +112,9 @@ def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer) -> N
             for at in loop(0, job.width, wide.lanes):
                 sums[Span(at, wide.lanes)] = fma(part_sums[Span(at, wide.lanes)], decay, sums[Span(at, wide.lanes)])
         head, query = divmod(unit, job.queries)
-        out = job.out.view(head).at(query).data
+        out, witness = job.out.view(head).at(query).data, Var(constant(0, wide.kind, wide.lanes))
         for span in spans(job.width, wide.lanes):
-            out[span] = sums[span] * reciprocal(total)
+            value = out[span] = sums[span] * reciprocal(total)
+            witness += value * 0
+        with when(any_lane(doubt(witness, total)), likely=False):
+            attend_carefully(job, head, query, *careful)

@@ -6,14 +6,15 @@ and v where they lie, and the online softmax needs no sum or maximum across lane
 
 from typing import NamedTuple
 
-from fastnorm._ops.attention.heads import HIDDEN, Attention, add_seen_values, masked
+from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
+from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._ops.softmax.forward import finite_peak, reciprocal
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import blocks, cases, loop, repeat_while, when
+from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer, Span, padded, spans
@@ -29,7 +30,6 @@ from fastnorm._simd.value import (
     clamp,
     constant,
     fma,
-    is_finite,
     maximum,
     minimum,
     select,
@@ -46,17 +46,16 @@ class Flash(NamedTuple):
     attention: Attention
 
     def scratch(self) -> list[Buffer]:
-        """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
+        """q.T, scores, sums, each query's peak and total, and rows of k, v or out in the working type."""
         job, lanes = self.attention, block_queries(self.attention.wide)
         rows = KEYS * padded(job.depth + job.width, job.wide)
-        sizes = job.depth * lanes, KEYS * lanes, KEYS * lanes, job.width * lanes, lanes, lanes, rows
-        return [Buffer(job.wide, size) for size in sizes]
+        sizes = job.depth * lanes, KEYS * lanes, job.width * lanes, lanes, lanes, rows
+        return [Buffer(job.wide, size) for size in sizes] + careful_scratch(job)
 
 
 class _State(NamedTuple):
     q: Block
-    scores: Block
-    weights: Block
+    scores: Block  # which become the weights
     sums: Block
     peaks: Pointer
     totals: Pointer
@@ -116,7 +115,7 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 high.set(maximum(high, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
         peak, total = finite_peak(maximum(*highest)), Var(constant(0, highest[0].kind, lanes))
         for key in loop(keys):
-            weight = state.weights.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
+            weight = state.scores.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
             total += weight
         decay = exp_nonpositive(state.peaks[span] - peak)
         state.peaks[span], state.totals[span] = peak, fma(state.totals[span], decay, total)
@@ -125,10 +124,8 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 state.sums.at(column).data[span] *= decay
 
 
-def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful: Value) -> None:
+def _sum_over_keys(job: Attention, queries: _Queries, state: _State) -> None:
     lanes = state.sums.row_stride
-    # Only the careful way needs the scores again; otherwise the weights overwrite them, to spare the cache.
-    state = state._replace(weights=Block(state.weights.data.where(is_careful, state.scores.data), lanes))
     fill(state.peaks, lanes, HIDDEN)
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
@@ -147,43 +144,29 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
         _hide(job, queries, first, keys, state.scores)
         _soften(state, queries.number, keys, job.width, first == 0)
         rows = _widened(v.at(first), keys, job.width, state.rows)
-        for careful in cases(is_careful):
-            if careful:
-                factors = rows.transposed, state.weights
-                add_seen_values(job.width, queries.number, keys, *factors, state.sums, state.scores.data, False)
-            else:
-                tile.multiply(
-                    job.width,
-                    queries.number,
-                    keys,
-                    Left(*rows.transposed),
-                    _right(state.weights),
-                    state.sums,
-                    state.sums,
-                )
+        tile.multiply(
+            job.width, queries.number, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums
+        )
 
 
-def _divide(state: _State, queries: Int, width: Int) -> Value:
-    """Finish the sums, and return whether all are finite."""
-    lanes, is_spoiled = state.totals.element.lanes, Var(False)
-    for at, count in blocks(0, queries, lanes):
+def _divide(state: _State, queries: Int, width: Int) -> None:
+    """Finish the sums. Each query's peak gives way to a witness, which is 0 if all its sums are finite."""
+    lanes = state.totals.element.lanes
+    for at in loop(0, queries, lanes):
         span, factor = Span(at, lanes), reciprocal(state.totals[Span(at, lanes)])
         witness = Var(constant(0, factor.kind, lanes))
         for column in loop(width):
             value = state.sums.at(column).data[span] = state.sums.at(column).data[span] * factor
-            witness += value
-        is_spoiled.set(is_spoiled | any_lane(~is_finite(Span(at, lanes, count).keep(witness))))
-    return ~is_spoiled
+            witness += value * 0
+        state.peaks[span] = witness
 
 
 def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
     job, wide = flash.attention, flash.attention.wide
-    q, scores, weights, sums, peaks, totals, rows = scratch
+    q, scores, sums, peaks, totals, rows, *careful = scratch
     lanes = block_queries(wide)
     widened = Block(rows, padded(job.depth + job.width, wide))
-    state = _State(
-        Block(q, lanes), Block(scores, lanes), Block(weights, lanes), Block(sums, lanes), peaks, totals, widened
-    )
+    state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
     fill(scores, KEYS * lanes)
     for unit in loop(start, stop):
         head, block = divmod(unit, ceil_div(job.queries, lanes))
@@ -191,13 +174,12 @@ def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
         pack(job.depth, queries.number, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
         for at in loop(0, job.depth * lanes, wide.lanes):
             q[Span(at, wide.lanes)] *= as_value(job.scale).to(wide.kind)
-        attempts, is_done = Var(0), Var(False)
-        with repeat_while(lambda: ~is_done):
-            _sum_over_keys(job, queries, state, is_careful=attempts == 1)
-            is_done.set(_divide(state, queries.number, job.width) | (attempts == 1))
-            attempts += 1
+        _sum_over_keys(job, queries, state)
+        _divide(state, queries.number, job.width)
         pack(queries.number, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
         out = job.out.view(head).at(queries.first)
         for query in loop(queries.number):
             for span in spans(job.width, wide.lanes):
                 out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]
+            with when(doubt(peaks[query], totals[query]), likely=False):
+                attend_carefully(job, head, queries.first + query, *careful)

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fastnorm._ops.common.matrices import Block, View
+from fastnorm._ops.common.matrices import View
 from fastnorm._ops.common.rows import Walk
-from fastnorm._simd.control import loop, when
+from fastnorm._simd.control import when
 from fastnorm._simd.element import LARGEST, Element
-from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, spans
+from fastnorm._simd.memory import Pointer
 from fastnorm._simd.value import Float, Int, Value, Var, clamp, is_finite, select
 
 HIDDEN = float("-inf")
@@ -57,24 +56,3 @@ def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value
             term = select(is_finite(given), clamp(term, -LARGEST[term.kind], LARGEST[term.kind]), term)
         result.set(select(term == HIDDEN, term, scores + term))
     return result.get()
-
-
-@outlined
-def add_seen_values(
-    rows: Int, columns: Int, keys: Int, a: View, b: Block, sums: Block, scores: Pointer, a_weighs: bool
-) -> None:
-    """sums += a @ b, leaving out hidden keys. The slower way, for when one of their values may be inf or NaN.
-
-    `scores` is laid out like the weights. It tells a hidden key from one whose weight has merely underflowed.
-    """
-    kind = sums.data.element.kind
-    for row in loop(rows):
-        for span in spans(columns, sums.data.element.lanes):
-            total = Var(sums.at(row).data[span])
-            for key in loop(keys):
-                left, right = a.at(row, key).data[0].to(kind), b.at(key).data[span].to(kind)
-                score = (
-                    a._replace(data=scores).at(row, key).data[0] if a_weighs else scores[span.moved(key * b.row_stride)]
-                )
-                total += select(score != HIDDEN, left * right, 0)
-            sums.at(row).data[span] = total
