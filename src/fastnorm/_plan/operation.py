@@ -18,7 +18,7 @@ from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
 from fastnorm._runtime import program
 from fastnorm._runtime.program import FIRST_ARRAY_SLOT, built_ins
-from fastnorm._runtime.threads import caller, grow_workspace
+from fastnorm._runtime.threads import caller, grow_workspace, thread_limit
 from fastnorm._simd.element import ELEMENTS
 
 _CACHE_BYTES = 16 << 20  # room for the tables of a wide 3-D network
@@ -62,7 +62,7 @@ def operation(planner: Callable[..., Any], widen: bool = True) -> Callable[..., 
 
     def run(options: tuple[Any, ...], *arrays: Any) -> Any:
         try:
-            compiled = find((planner, options, built_ins.describe(arrays), caller.threads))
+            compiled = find((planner, options, built_ins.describe(arrays), thread_limit()))
         except TypeError:  # an unhashable option
             compiled = None
         if compiled is None:
@@ -137,7 +137,7 @@ class _Signature:
 
     def _find_or_plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> _Compiled:
         program.load()
-        threads = caller.threads
+        threads = thread_limit()
         key = self._planner, options, built_ins.describe(arrays), threads
         try:
             compiled = plans.get(key)

@@ -7,33 +7,16 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from contextvars import ContextVar
+from dataclasses import dataclass
+from threading import get_ident
 
 import numpy as np
 
 from fastnorm._runtime.parallel import MAX_THREADS
+from fastnorm._runtime.quota import container_quota
 
 _KEPT_WORKSPACE_BYTES = 32 << 20
-
-
-def _quota_in(folder: Path) -> float:
-    """The cores that one control group allows."""
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
-            if quota > 0 and period > 0:
-                return quota / period
-    return math.inf
-
-
-def container_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The cores that this process's control groups and their ancestors allow, in version 1 or 2."""
-    groups = {Path()}
-    with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
-            group = Path(line.split(":", 2)[-1].lstrip("/"))
-            groups.update([group, *group.parents])
-    return min(_quota_in(mount / group) for mount in (root, root / "cpu") for group in groups)
 
 
 def _default_threads() -> int:
@@ -48,10 +31,35 @@ def _default_threads() -> int:
     return min(count, MAX_THREADS)
 
 
-class Caller(threading.local):
-    """The calling thread's settings. The class holds the defaults, so a read is one attribute lookup."""
+class _Process:
+    limit = _default_threads()
 
-    threads = _default_threads()
+
+@dataclass(slots=True)
+class _Block:
+    """A `num_threads` block. It names its thread, because a context may be copied to another."""
+
+    limit: int
+    thread: int | None  # None once it has ended, which need not be in order, nor in the context where it began
+    outer: "_Block | None"
+
+
+_innermost: ContextVar[_Block | None] = ContextVar("fastnorm.num_threads", default=None)
+
+
+def thread_limit() -> int:
+    """The most threads that a call from here may use."""
+    block = _innermost.get()
+    while block is not None:
+        if block.thread == get_ident():
+            return block.limit
+        block = block.outer
+    return _Process.limit
+
+
+class Caller(threading.local):
+    """The calling thread's memory. The class holds the default, so a read is one attribute lookup."""
+
     workspace = np.empty(0, np.uint8)
 
 
@@ -67,15 +75,19 @@ def grow_workspace(size: int) -> np.ndarray:
 
 
 def _checked(n: int) -> int:
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
+    try:
+        count = operator.index(n)
+    except TypeError:
+        count = None
+    if count is None or isinstance(n, bool):
         raise TypeError(f"n is {n!r}, expected an integer number of threads")
-    if n < 1:
-        raise ValueError(f"n is {n}, expected at least 1 thread")
-    return min(operator.index(n), MAX_THREADS)
+    if count < 1:
+        raise ValueError(f"n is {count}, expected at least 1 thread")
+    return min(count, MAX_THREADS)
 
 
 def get_num_threads() -> int:
-    """Return the most threads that a call from this thread uses.
+    """Return the most threads that a call from here uses.
 
     The default follows the CPU affinity and the container's quota, then ``OMP_NUM_THREADS``, ``NUMBA_NUM_THREADS``
     and ``FASTNORM_NUM_THREADS``, the last one winning.
@@ -89,7 +101,7 @@ def get_num_threads() -> int:
     >>> fn.get_num_threads() >= 1
     True
     """
-    return caller.threads
+    return thread_limit()
 
 
 def set_num_threads(n: int) -> None:
@@ -108,11 +120,14 @@ def set_num_threads(n: int) -> None:
     1
     >>> fn.set_num_threads(before)
     """
-    Caller.threads = _checked(n)
+    _Process.limit = _checked(n)
 
 
 def num_threads(n: int) -> contextlib.AbstractContextManager[None]:
-    """Set the most threads that a call uses, within a ``with`` block and for the calling thread alone.
+    """Set the most threads that a call uses, within a ``with`` block.
+
+    It holds for the calling thread alone. Under asyncio, it holds for the calling task and for those that it starts
+    within the block, until the block ends.
 
     Parameters
     ----------
@@ -134,12 +149,13 @@ def num_threads(n: int) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _override(n: int) -> Iterator[None]:
-    outer = vars(caller).get("threads")
-    caller.threads = n
+    block = _Block(n, get_ident(), _innermost.get())
     try:
+        _innermost.set(block)
         yield
     finally:
-        if outer is None:
-            vars(caller).pop("threads", None)
-        else:
-            caller.threads = outer
+        block.thread = None
+        still_open = _innermost.get()
+        while still_open is not None and still_open.thread is None:
+            still_open = still_open.outer
+        _innermost.set(still_open)
