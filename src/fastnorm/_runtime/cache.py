@@ -24,7 +24,8 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 def _stamp() -> str | None:
     """A hash of the sources, the compiler and the CPU; None for an install without sources."""
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    found = Path(__file__).parent.parent.rglob("*.py")
+    sources = sorted(path for path in found if path.stem.isidentifier() and path.is_file())  # not an editor's locks
     compiler = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__, repr(config.OPT)
     digest = hashlib.sha256(repr((compiler, object.__basicsize__, target.TRIPLE, target.CPU, target.FEATURES)).encode())
     for source in sources:
@@ -39,10 +40,10 @@ _STAMP = _stamp()
 @functools.cache
 def folder() -> Path | None:
     """Where this version's kernels are kept, if anywhere."""
-    root = config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if _STAMP is None or root.startswith("~"):
+    root = Path(os.path.expanduser(config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
+    if _STAMP is None or root.parts[:1] == ("~",):  # a user without a home
         return None
-    return Path(root).absolute() / "fastnorm" / _STAMP
+    return root.absolute() / "fastnorm" / _STAMP
 
 
 def _path(name: str, variant: str) -> Path | None:

@@ -7,10 +7,12 @@ from typing import Any
 
 import numba
 from llvmlite import binding
+from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
 
 from fastnorm._runtime import cache, target
+from fastnorm._runtime.signals import deferred_signals
 
 _OPTIONS = {"nopython": True, "error_model": "numpy", "boundscheck": False, "debug": False, "_nrt": False}
 _addresses: dict[tuple[str, str], int] = {}
@@ -32,14 +34,22 @@ def native(function: Callable[..., Any]) -> Any:
 def compile_entry(function: Callable[..., Any]) -> Any:
     """Compile a C function whose arguments and result are machine words."""
     signature = numba.intp(*[numba.intp] * function.__code__.co_argcount)
-    return numba.cfunc(signature, **_OPTIONS)(function)
+    with global_compiler_lock:
+        # NUMBA_DISABLE_JIT is meant for the user's code, but also disables Numba's own `min`, `int` and the like.
+        config.reload_config()  # or the compiler would, and undo the next line
+        was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+        try:
+            return numba.cfunc(signature, **_OPTIONS)(function)
+        finally:
+            config.DISABLE_JIT = was_disabled
 
 
 def entry_point(name: str, variant: str, define: Callable[[], Callable[..., Any]]) -> int:
     """The address of the function that `define` returns: from memory, from disk, or compiled now."""
     variant = f"{variant} for {target.current}"
     if (name, variant) not in _addresses:
-        with global_compiler_lock:
+        # Numba fills its registries on first use, and never recovers from an exception part of the way through.
+        with deferred_signals(), global_compiler_lock:
             if (name, variant) not in _addresses:
                 _addresses[name, variant] = _link(cache.load(name, variant) or _build(name, variant, define()))
     return _addresses[name, variant]
