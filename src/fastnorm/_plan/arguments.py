@@ -1,5 +1,7 @@
 """From what callers pass to what planners take: plain arrays, and checked options."""
 
+import contextlib
+import functools
 import math
 import numbers
 import operator
@@ -10,11 +12,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from fastnorm._plan.dlpack import from_dlpack
 from fastnorm._simd.element import BFLOAT16, ELEMENTS, FLOATS
 
 ArrayLike: TypeAlias = Any  # whatever np.asarray takes, or a CPU tensor
 Axes: TypeAlias = int | Sequence[int]
 Outs: TypeAlias = Sequence[np.ndarray | None] | None
+
+MAX_AXES = 64  # NumPy's own limit
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)  # libraries do not agree on one
 
 
 class UnsupportedTypeError(TypeError):
@@ -26,7 +32,7 @@ def as_array(name: str, thing: Any) -> np.ndarray:
     if type(thing) is not np.ndarray:
         if isinstance(thing, np.ndarray) and isinstance(thing, np.ma.MaskedArray):
             raise UnsupportedTypeError(f"{name} is a masked array, expected a plain one")
-        thing = _foreign_array(name, thing)
+        thing = plain_array(name, thing)
     if not thing.dtype.isnative:
         thing = thing.astype(thing.dtype.newbyteorder("="))
     return thing if has_whole_strides(thing) else thing.copy()
@@ -36,17 +42,62 @@ def has_whole_strides(array: np.ndarray) -> bool:
     return not any(stride % (array.itemsize or 1) for stride in array.strides)
 
 
-def _foreign_array(name: str, thing: Any) -> np.ndarray:
-    torch = sys.modules.get("torch")
-    if torch is not None and hasattr(torch, "Tensor") and isinstance(thing, torch.Tensor):
-        if thing.device.type != "cpu":
-            raise TypeError(f"{name} is on {thing.device}, expected a tensor on the CPU")
-        if thing.dtype == torch.bfloat16:  # which neither NumPy's protocol nor its DLPack carries
-            return np.asarray(thing.detach().resolve_neg().view(torch.int16).numpy(force=True)).view(BFLOAT16.dtype)
-        return np.asarray(thing.numpy(force=True))  # which resolves lazy negation, conjugation and zeros
-    if hasattr(thing, "__dlpack__") and not hasattr(thing, "__array__"):
-        return np.from_dlpack(thing)
-    return np.asarray(thing)
+def is_torch_tensor(thing: Any) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def plain_array(name: str, thing: Any, lasting: bool = False) -> np.ndarray:
+    """`np.asarray` that also reads any CPU tensor, and shares its memory.
+
+    A PyTorch tensor stays resizable, which frees that memory: an array that outlives the call must be `lasting`.
+    """
+    is_torch = is_torch_tensor(thing)
+    if is_torch and not thing.is_cpu:
+        raise TypeError(f"{name} is on {thing.device}, expected a tensor on the CPU")
+    if not is_torch and not hasattr(thing, "__dlpack__"):
+        return np.asarray(thing)
+    if not is_torch and hasattr(thing, "__array__"):
+        with contextlib.suppress(*_EXPORT_ERRORS):  # DLPack has types that this protocol lacks
+            return np.asarray(thing)
+    try:
+        return _torch_array(thing, lasting) if is_torch else from_dlpack(thing)
+    except _EXPORT_ERRORS as error:
+        raise TypeError(f"{name} cannot be read as an array, expected a dense tensor on the CPU: {error}") from error
+
+
+class _TorchMemory:
+    """A tensor in NumPy's array interface. `Tensor.numpy` would forbid resizing it for good."""
+
+    __slots__ = ("__array_interface__", "_storage")
+
+    def __init__(self, tensor: Any, storage: Any, itemsize: int) -> None:
+        self._storage = storage
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": f"V{itemsize}",
+            "shape": tensor.shape,
+            "strides": None if tensor.is_contiguous() else tuple([step * itemsize for step in tensor.stride()]),
+        }
+
+
+@functools.cache
+def _numpy_type(torch_type: Any) -> np.dtype:
+    return np.dtype(str(torch_type).removeprefix("torch."))
+
+
+def _torch_array(tensor: Any, lasting: bool) -> np.ndarray:
+    dtype = _numpy_type(tensor.dtype)
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.detach().resolve_neg().resolve_conj()
+    storage = tensor.untyped_storage()
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if storage.data_ptr() and not lasting:  # autograd's zeros have no memory
+        return np.asarray(_TorchMemory(tensor, storage, dtype.itemsize)).view(dtype)
+    if dtype == BFLOAT16.dtype:
+        tensor = tensor.detach().view(sys.modules["torch"].int16)
+    return np.asarray(tensor.numpy(force=True)).view(dtype)
 
 
 def as_floats(name: str, thing: Any, widen: bool = True) -> np.ndarray:
@@ -90,13 +141,17 @@ def integer(name: str, value: Any) -> int:
     raise TypeError(f"{name} is {value!r}, expected an integer")
 
 
-def integers(name: str, value: Any) -> Any:
-    """None, an int or nested tuples of ints: hashable, and never a float that a plan cache takes for its equal."""
+def integers(name: str, value: Any, depth: int = 2) -> Any:
+    """None, an int or tuples of ints, `depth` deep: hashable, and never a float that a plan cache takes for one."""
     if value is None or type(value) is int:
         return value
-    if isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([item if type(item) is int else integers(name, () if item is None else item) for item in value])
-    return integer(name, value)
+    if not (isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim)):
+        return integer(name, value)
+    if not depth:
+        raise TypeError(f"{name} is nested too deeply, expected an integer or a sequence of them")
+    if len(value[: MAX_AXES + 1]) > MAX_AXES:  # a range may be too long for len()
+        raise ValueError(f"{name} has more than {MAX_AXES} items, expected at most one for each axis")
+    return tuple([item if type(item) is int else integers(name, item, depth - 1) for item in value])
 
 
 def flat(name: str, value: Any) -> tuple[int, ...]:
@@ -124,11 +179,20 @@ def shape_of(shape: Any) -> tuple[int, ...]:
 
 
 def real(name: str, value: Any) -> float:
-    """Never -0.0, which a plan cache takes for 0.0."""
-    is_scalar = isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0
-    if isinstance(value, numbers.Real) or (is_scalar and (value.dtype.kind in "fiu" or value.dtype in FLOATS)):
-        return float(value) + 0.0
-    raise TypeError(f"{name} is {value!r}, expected a real number")
+    """A plain float, and never -0.0. Anything else could change, or pass in a plan cache for a float that it equals."""
+    if type(value) is float:
+        return value + 0.0
+    number = plain_array(name, value) if is_torch_tensor(value) else value
+    if isinstance(number, (np.ndarray, np.generic)):
+        is_real = number.ndim == 0 and (number.dtype.kind in "bfiu" or number.dtype in FLOATS)
+    else:
+        is_real = isinstance(number, (int, numbers.Real))  # the abstract class alone is slow to ask
+    if not is_real:
+        raise TypeError(f"{name} is {value!r}, expected a real number")
+    try:
+        return float(number) + 0.0
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float, expected at most {sys.float_info.max:.3g}") from None
 
 
 def finite(name: str, value: Any, least: float = -math.inf) -> float:

@@ -15,16 +15,17 @@ Examples
 tensor([1., 1.])
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
 import fastnorm
+from fastnorm._plan.arguments import integers, plain_array, real
 
 __all__ = [
     "ConvTranspose3d",
@@ -47,19 +48,12 @@ def _array(tensor: Tensor | None) -> Any:
         return None
     if tensor.device.type != "cpu":
         raise ValueError(f"fastnorm runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
-    tensor = tensor.detach().resolve_neg()
-    if tensor.dtype == torch.bfloat16:  # PyTorch does not know ml_dtypes, so the bits cross as integers
-        return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)  # autograd may pass zeros that have no memory
+    return plain_array("an argument", tensor)
 
 
-def _tensor(array: np.ndarray | None) -> Any:
-    """Return a tensor on the array's memory; ``None`` stays ``None``."""
-    if array is None:
-        return None
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def _empty(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return room for a result. PyTorch allocates it, since a tensor on NumPy's memory can never be resized."""
+    return torch.empty(shape, dtype=like.dtype if like.is_floating_point() else torch.float64, device="cpu")
 
 
 class _Gradients(torch.autograd.Function):
@@ -70,11 +64,19 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gradients: Callable[..., Any], *tensors: Any) -> tuple[Tensor | None, ...]:
-        return tuple(map(_tensor, gradients(*map(_array, tensors))))
+        return tuple(gradients(*tensors))
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
         raise RuntimeError("fastnorm cannot differentiate twice; use torch.nn.functional for second derivatives")
+
+
+class _Forward(NamedTuple):
+    """What the forward pass of a norm or a convolution leaves."""
+
+    y: Tensor
+    bias_shape: Sequence[int]
+    statistics: dict[str, np.ndarray]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -82,16 +84,22 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], options: dict[str, Any], *tensors: Any
+        ctx: Any, forward: Callable[..., _Forward], backward: Callable[..., Any], options: dict[str, Any], *tensors: Any
     ) -> Tensor:
-        y, saved = forward(*map(_array, tensors), **options)
-        ctx.gradients, ctx.options = backward, options | saved
+        y, ctx.bias_shape, statistics = forward(*map(_array, tensors), **options)
+        ctx.gradients = functools.partial(backward, **options, **statistics)
         ctx.save_for_backward(*tensors[:-1])
-        return _tensor(y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = functools.partial(ctx.gradients, needs=ctx.needs_input_grad[3:], **ctx.options)
+        def gradients(dy: Tensor, *inputs: Any) -> list[Tensor | None]:
+            needs, x, weight = ctx.needs_input_grad[3:], inputs[0], inputs[-1]
+            results = [_empty(like.shape, like) if need else None for like, need in zip(inputs, needs, strict=False)]
+            results.append(_empty(ctx.bias_shape, x if weight is None else weight) if needs[-1] else None)
+            ctx.gradients(_array(dy), *map(_array, inputs), needs=needs, out=tuple(map(_array, results)))
+            return results
+
         return None, None, None, *_Gradients.apply(gradients, dy, *ctx.saved_tensors)
 
 
@@ -100,15 +108,19 @@ class _Dropout(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
-        seed = int(torch.randint(2**63 - 1, (), device="cpu"))
-        y, ctx.mask = fastnorm.dropout(_array(x), p, rng=seed)
+        seed, y = int(torch.randint(2**63 - 1, (), device="cpu")), _empty(x.shape, x)
+        _, ctx.mask = fastnorm.dropout(_array(x), p, rng=seed, out=_array(y))
         ctx.scale = 1 / (1 - p) if p < 1 else 0.0
-        return _tensor(y)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (dx,) = _Gradients.apply(lambda array: [fastnorm.dropout_backward(array, ctx.mask, ctx.scale)], dy)
-        return dx, None
+        def gradient(dy: Tensor) -> list[Tensor]:
+            dx = _empty(dy.shape, dy)
+            fastnorm.dropout_backward(_array(dy), ctx.mask, ctx.scale, out=_array(dx))
+            return [dx]
+
+        return _Gradients.apply(gradient, dy)[0], None
 
 
 def _norm(
@@ -123,11 +135,14 @@ def _norm(
     if not shape or x_shape[-len(shape) :] != shape:
         raise ValueError(f"normalized_shape is {shape}; expected the last sizes of the input's shape {x_shape}")
 
-    def keeping_statistics(*arrays: Any, **keywords: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        y, *statistics = forward(*arrays, return_stats=True, **keywords)
-        return y, dict(zip(("mean", "rstd")[-len(statistics) :], statistics, strict=True))
+    def keeping_statistics(*arrays: Any, **keywords: Any) -> _Forward:
+        y, weight = _empty(x_shape, tensors[0]), arrays[-2]
+        _, *statistics = forward(*arrays, return_stats=True, out=_array(y), **keywords)
+        named = dict(zip(("mean", "rstd")[-len(statistics) :], statistics, strict=True))
+        return _Forward(y, shape if weight is None else weight.shape, named)
 
     axis = tuple(range(-len(shape), 0))
+    options = {name: real(name, value) for name, value in options.items()}  # a tensor could change before backward
     return _Differentiable.apply(keeping_statistics, backward, {"axis": axis, **options}, *tensors)
 
 
@@ -139,16 +154,27 @@ def _autocast(tensor: Tensor | None) -> Tensor | None:
     return tensor.to(torch.get_autocast_dtype("cpu")) if is_lowered else tensor
 
 
+def _convolved_shape(forward: Callable[..., Any], x: np.ndarray, *arrays: Any, **options: Any) -> tuple[int, ...]:
+    """Return the result's shape, which an empty batch shows at no cost."""
+    with contextlib.suppress(ValueError):  # the real call raises it again, and names the real shape
+        return x.shape[:-4] + forward(np.empty((0, *x.shape[-4:]), x.dtype), *arrays, **options).shape[1:]
+    return ()
+
+
 def _convolution(
     forward: Callable[..., Any], backward: Callable[..., Any], tensors: tuple[Any, ...], **options: Any
 ) -> Tensor:
-    def keeping_nothing(*arrays: Any, **keywords: Any) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return forward(*arrays, **keywords), {}
+    def keeping_nothing(x: np.ndarray, *arrays: Any, **keywords: Any) -> _Forward:
+        y = _empty(_convolved_shape(forward, x, *arrays, **keywords), tensors[0])
+        forward(x, *arrays, out=_array(y), **keywords)
+        return _Forward(y, y.shape[-4:-3], {})
 
     for name, value in options.items():
-        if isinstance(value, list | tuple):  # PyTorch lets a sequence of one size stand for all three
-            options[name] = value[0] if len(value) == 1 else tuple(value)
-    return _Differentiable.apply(keeping_nothing, backward, options, *map(_autocast, tensors))
+        value = value if isinstance(value, str) else integers(name, value)
+        # PyTorch lets a sequence of one size stand for all three.
+        options[name] = value[0] if isinstance(value, tuple) and len(value) == 1 else value
+    tensors = tuple(map(_autocast, tensors))
+    return _Differentiable.apply(keeping_nothing, backward, options, *tensors)
 
 
 def layer_norm(
@@ -215,6 +241,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     The seed comes from PyTorch's generator, so ``torch.manual_seed`` and checkpointing repeat a mask. It is not the
     mask that PyTorch would draw.
     """
+    p = real("p", p)
     if not 0 <= p <= 1:
         raise ValueError(f"p is {p}; expected a probability from 0 to 1")
     if not training or p == 0:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastnorm._ops.attention.plan import plan_attention, plan_rope
-from fastnorm._plan.arguments import ArrayLike
+from fastnorm._plan.arguments import ArrayLike, real
 from fastnorm._plan.operation import operation
 
 _attention = operation(plan_attention)
@@ -52,7 +52,7 @@ def attention(
     array([[[1.],
             [2.]]])
     """
-    return _attention((bool(causal), scale), q, k, v, mask, out)
+    return _attention((bool(causal), None if scale is None else real("scale", scale)), q, k, v, mask, out)
 
 
 def rope(

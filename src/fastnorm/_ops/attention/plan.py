@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from fastnorm._ops.attention import decode, flash
 from fastnorm._ops.attention.heads import Attention, Heads
 from fastnorm._ops.attention.rope import Rope, rotate
 from fastnorm._ops.common.copy_plan import dense, gather_bytes, zero
 from fastnorm._ops.common.layout_plan import rows_of, walk_of
 from fastnorm._plan.arguments import finite
-from fastnorm._plan.operand import Operand, Shape
+from fastnorm._plan.operand import Operand, Shape, can_broadcast
 from fastnorm._plan.plan import Plan, memory_cycles
 from fastnorm._simd.element import BOOLEAN, FLOATS
 from fastnorm._simd.memory import scratch_bytes
@@ -32,10 +30,12 @@ def _batch(q: Operand, k: Operand, v: Operand) -> Shape:
         raise ValueError(f"{shapes}, expected k and v to have the same heads and length")
     if q.shape[-3] % k.shape[-3] if k.shape[-3] else q.shape[-3]:
         raise ValueError(f"{shapes}, expected the heads of k to divide those of q")
-    try:
-        return np.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
-    except ValueError:
-        raise ValueError(f"{shapes}, expected their batch axes to broadcast") from None
+    ndim = max(q.ndim, k.ndim, v.ndim)  # np.broadcast_shapes stops at 32 axes
+    batches = [(1,) * (ndim - operand.ndim) + operand.shape[:-3] for operand in (q, k, v)]
+    batch = tuple(min(set(sizes) - {1}, default=1) for sizes in zip(*batches, strict=True))
+    if not all(can_broadcast(each, batch) for each in batches):
+        raise ValueError(f"{shapes}, expected their batch axes to broadcast")
+    return batch
 
 
 def _heads(operand: Operand, batch: Shape, key_heads: int, group: int) -> Heads:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.dropout.plan import check_packed, padded_bytes, plan_dropout, plan_dropout_backward
-from fastnorm._plan.arguments import ArrayLike, Axes, as_array, integers, shape_of
+from fastnorm._plan.arguments import ArrayLike, Axes, as_array, integers, real, shape_of
 from fastnorm._plan.operation import operation
 from fastnorm._simd.value import ceil_div
 
@@ -44,8 +44,9 @@ def dropout(
     >>> np.array_equal(y, 2 * fn.unpack_mask(mask, 100))
     True
     """
+    options = (real("p", p),)
     key = np.random.default_rng(rng).integers(0, 2**32, 2, np.uint32)
-    return _forward((p,), x, key, out)
+    return _forward(options, x, key, out)
 
 
 def dropout_backward(dy: ArrayLike, mask: ArrayLike, scale: float, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -71,7 +72,7 @@ def dropout_backward(dy: ArrayLike, mask: ArrayLike, scale: float, *, out: np.nd
     >>> fn.dropout_backward([1.0, 2.0, 3.0], np.uint8([0b101]), 2)
     array([2., 0., 6.])
     """
-    return _backward((scale,), dy, mask, out)
+    return _backward((real("scale", scale),), dy, mask, out)
 
 
 def pack_mask(keep: ArrayLike) -> np.ndarray:

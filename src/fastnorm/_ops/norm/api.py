@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.norm.plan import plan_add_norm, plan_group_norm, plan_norm, plan_norm_backward
-from fastnorm._plan.arguments import ArrayLike, Axes, Outs, integer, integers, needs_of, outs_of
+from fastnorm._plan.arguments import ArrayLike, Axes, Outs, integer, integers, needs_of, outs_of, real
 from fastnorm._plan.operation import operation
 
 _forward = operation(plan_norm)
@@ -74,7 +74,8 @@ def layer_norm(
     if isinstance(weight, tuple):
         _refuse_shape(weight, "layer_norm(x, weight, bias, {axis})")
     axis = axis if type(axis) is int else integers("axis", axis)
-    return _forward((True, 1.0, axis, eps, return_stats), x, None, weight, bias, out)
+    eps = eps if type(eps) is float else real("eps", eps)
+    return _forward((True, 1.0, axis, eps, bool(return_stats)), x, None, weight, bias, out)
 
 
 def rms_norm(
@@ -109,7 +110,8 @@ def rms_norm(
     if isinstance(weight, tuple):
         _refuse_shape(weight, "rms_norm(x, weight, {axis})")
     axis = axis if type(axis) is int else integers("axis", axis)
-    return _forward((False, 1.0, axis, eps, return_stats), x, None, weight, bias, out)
+    eps = eps if type(eps) is float else real("eps", eps)
+    return _forward((False, 1.0, axis, eps, bool(return_stats)), x, None, weight, bias, out)
 
 
 def deep_norm(
@@ -149,7 +151,8 @@ def deep_norm(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "deep_norm(x, gx, weight, bias, alpha=alpha, {axis})")
-    return _forward((True, alpha, integers("axis", axis), eps, return_stats), x, _required(gx), weight, bias, out)
+    options = True, real("alpha", alpha), integers("axis", axis), real("eps", eps), bool(return_stats)
+    return _forward(options, x, _required(gx), weight, bias, out)
 
 
 def layer_norm_backward(
@@ -192,7 +195,7 @@ def layer_norm_backward(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "layer_norm_backward(dy, x, weight, {axis})")
-    options = True, 1.0, integers("axis", axis), eps, needs if needs is _ALL_THREE else needs_of(needs, 3)
+    options = True, 1.0, integers("axis", axis), real("eps", eps), needs if needs is _ALL_THREE else needs_of(needs, 3)
     out_x, out_weight, out_bias = outs_of(out, 3)
     return _backward(options, dy, x, None, weight, mean, rstd, out_x, None, out_weight, out_bias)
 
@@ -227,7 +230,7 @@ def rms_norm_backward(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "rms_norm_backward(dy, x, weight, {axis})")
-    options = False, 1.0, integers("axis", axis), eps, needs if needs is _ALL_THREE else needs_of(needs, 3)
+    options = False, 1.0, integers("axis", axis), real("eps", eps), needs if needs is _ALL_THREE else needs_of(needs, 3)
     out_x, out_weight, out_bias = outs_of(out, 3)
     return _backward(options, dy, x, None, weight, None, rstd, out_x, None, out_weight, out_bias)
 
@@ -268,7 +271,8 @@ def deep_norm_backward(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "deep_norm_backward(dy, x, gx, weight, alpha=alpha, {axis})")
-    options = True, alpha, integers("axis", axis), eps, needs if needs is _ALL_FOUR else needs_of(needs, 4)
+    needs = needs if needs is _ALL_FOUR else needs_of(needs, 4)
+    options = True, real("alpha", alpha), integers("axis", axis), real("eps", eps), needs
     return _backward(options, dy, x, _required(gx), weight, mean, rstd, *outs_of(out, 4))
 
 
@@ -304,7 +308,7 @@ def add_layer_norm(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "add_layer_norm(x, residual, weight, bias)")
-    return _add((True, eps), x, residual, weight, bias, *outs_of(out, 2))
+    return _add((True, real("eps", eps)), x, residual, weight, bias, *outs_of(out, 2))
 
 
 def add_rms_norm(
@@ -335,7 +339,7 @@ def add_rms_norm(
     """
     if isinstance(weight, tuple):
         _refuse_shape(weight, "add_rms_norm(x, residual, weight)")
-    return _add((False, eps), x, residual, weight, bias, *outs_of(out, 2))
+    return _add((False, real("eps", eps)), x, residual, weight, bias, *outs_of(out, 2))
 
 
 def group_norm(
@@ -371,4 +375,4 @@ def group_norm(
     array([[[-1.,  1.],
             [ 1., -1.]]])
     """
-    return _group((integer("groups", groups), eps), x, weight, bias, out)
+    return _group((integer("groups", groups), real("eps", eps)), x, weight, bias, out)
