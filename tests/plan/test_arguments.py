@@ -30,7 +30,8 @@ def test_results_are_new_plain_and_contiguous(call):
     class Subclass(np.ndarray):
         pass
 
-    arrays = {key: np.asfortranarray(array).view(Subclass) for key, array in call.arrays().items()}
+    kind = np.ndarray if call.op in DROP_INS else Subclass  # which NumPy keeps
+    arrays = {key: np.asfortranarray(array).view(kind) for key, array in call.arrays().items()}
     results, later = call.run(arrays), call.run(arrays)
     for index, y in enumerate(results):
         if call.op in DROP_INS and y.ndim == 0:

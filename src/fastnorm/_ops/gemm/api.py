@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from fastnorm._ops.gemm.linear_plan import plan_linear
 from fastnorm._ops.gemm.matmul_plan import plan_matmul, plan_matmul_backward
 from fastnorm._ops.gemm.packed_weight import PackedWeight
-from fastnorm._plan.arguments import ArrayLike, Outs, UnsupportedTypeError, as_array, needs_of, outs_of
+from fastnorm._plan.arguments import ArrayLike, Outs, needs_of, outs_of, plain_array
+from fastnorm._plan.drop_in import for_numpy, has_own_meaning
 from fastnorm._plan.operation import operation
 
-_BOTH = (True, True)
+_BOTH, _AS_GIVEN = (True, True), (False, False)
 
 
 _forward = operation(plan_matmul, widen=False)
@@ -19,9 +21,12 @@ _backward = operation(plan_matmul_backward)
 _linear = operation(plan_linear)
 
 
-def _for_numpy(name: str, operand: ArrayLike, transpose: bool) -> np.ndarray:
-    array = operand if isinstance(operand, np.ndarray) else as_array(name, operand)
-    return array.swapaxes(-1, -2) if transpose and array.ndim > 1 else array
+def _numpy_operand(name: str, operand: ArrayLike, transpose: bool) -> Any:
+    operand = for_numpy(name, operand)
+    if not transpose or np.ndim(operand) < 2:
+        return operand
+    # A data frame keeps its labels only through its own transpose.
+    return operand.T if np.ndim(operand) == 2 and hasattr(operand, "T") else np.swapaxes(operand, -1, -2)
 
 
 def matmul(
@@ -41,7 +46,8 @@ def matmul(
     Parameters
     ----------
     a, b : array_like
-        Of any strides. Types other than the four floats go to NumPy.
+        Of any strides. Types other than the four floats go to NumPy, and so does an object with a meaning of its own,
+        such as a masked array or a data frame.
     out : ndarray, optional
         Receives the result. One that needs a cast sends the call to NumPy.
     transpose_a, transpose_b : bool
@@ -58,14 +64,19 @@ def matmul(
     >>> fn.matmul(np.float32([[1, 2]]), np.float32([[3, 4], [5, 6]]), transpose_b=True)
     array([[11., 17.]], dtype=float32)
     """
-    if not numpy_keywords:
+    is_plain = type(a) is ndarray and type(b) is ndarray and (out is None or type(out) is ndarray)
+    if not is_plain and not any(map(has_own_meaning, (a, b, out))):
+        a, b, is_plain = plain_array("a", a), plain_array("b", b), True
+    if is_plain and not numpy_keywords:
+        options = _AS_GIVEN if transpose_a is transpose_b is False else (bool(transpose_a), bool(transpose_b))
         try:
-            y = _forward((transpose_a, transpose_b), a, b, out)
-        except UnsupportedTypeError:
+            y = _forward(options, a, b, out)
+        except TypeError:
             pass
         else:
             return y if y.ndim or out is not None else y[()]
-    return np.matmul(_for_numpy("a", a, transpose_a), _for_numpy("b", b, transpose_b), out=out, **numpy_keywords)
+    a, b = _numpy_operand("a", a, transpose_a), _numpy_operand("b", b, transpose_b)
+    return np.matmul(a, b, out=out, **numpy_keywords)
 
 
 def matmul_backward(
@@ -101,7 +112,7 @@ def matmul_backward(
     >>> fn.matmul_backward([[1.0]], [[1.0, 2.0]], [[3.0], [4.0]])[0]
     array([[3., 4.]])
     """
-    options = transpose_a, transpose_b, needs if needs is _BOTH else needs_of(needs, 2)
+    options = bool(transpose_a), bool(transpose_b), needs if needs is _BOTH else needs_of(needs, 2)
     return _backward(options, dy, a, b, *outs_of(out, 2))
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from fastnorm._ops.reduce.plan import plan_reduction, plan_spread, plan_unbroadcast
-from fastnorm._plan.arguments import ArrayLike, Axes, UnsupportedTypeError, as_array, as_floats, integers, shape_of
-from fastnorm._plan.operand import can_broadcast
+from fastnorm._plan.arguments import ArrayLike, Axes, integers, plain_array
+from fastnorm._plan.drop_in import ABSENT, first_argument, for_numpy, has_own_meaning
 from fastnorm._plan.operation import operation
 
 _reduce = operation(plan_reduction, widen=False)
@@ -14,85 +15,104 @@ _spread = operation(plan_spread)
 _unbroadcast = operation(plan_unbroadcast)
 
 
-def _reduction(average: bool, x: ArrayLike, axis: Any, keepdims: bool, out: Any, numpy_keywords: dict[str, Any]) -> Any:
-    axis = integers("axis", axis)
-    if not numpy_keywords:
+def _reduction(
+    average: bool, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any, x: Any
+) -> Any:
+    is_plain = type(a) is ndarray and x is ABSENT and (out is None or type(out) is ndarray)
+    if not is_plain:
+        a = first_argument("a", a, x)
+        if not has_own_meaning(a, "mean" if average else "sum"):
+            is_plain = not has_own_meaning(out)
+            a = plain_array("a", a) if is_plain else for_numpy("a", a)
+    if is_plain and dtype is None and initial is where is ABSENT and (keepdims is ABSENT or type(keepdims) is bool):
         try:
-            result = _reduce((axis, bool(keepdims), average), x, out)
-        except UnsupportedTypeError:
+            axes = axis if axis is None or type(axis) is int else integers("axis", axis)
+            result = _reduce((axes, keepdims is True, average), a, out)
+        except TypeError:
             pass
         else:
             return result if result.ndim or out is not None else result[()]
-    x = x if isinstance(x, np.ndarray) else as_array("x", x)
-    if keepdims:  # which some subclasses do not take
-        numpy_keywords["keepdims"] = keepdims
-    return (np.mean if average else np.sum)(x, axis, out=out, **numpy_keywords)
+    if isinstance(a, (ndarray, np.generic)) and isinstance(
+        axis, (list, range, ndarray)
+    ):  # NumPy takes no sequence but a tuple
+        axis = integers("axis", axis)
+    # Other libraries' versions of these functions lack some of the arguments.
+    given = {name: value for name, value in (("axis", axis), ("dtype", dtype), ("out", out)) if value is not None}
+    further = ("keepdims", keepdims), ("initial", initial), ("where", where)
+    given |= {name: value for name, value in further if value is not ABSENT}
+    return (np.mean if average else np.sum)(a, **given)
 
 
 def sum(
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axis: Axes | None = None,
-    *,
-    keepdims: bool = False,
+    dtype: Any = None,
     out: np.ndarray | None = None,
-    **numpy_keywords: Any,
+    keepdims: bool = ABSENT,
+    initial: Any = ABSENT,
+    where: ArrayLike = ABSENT,
+    *,
+    x: ArrayLike = ABSENT,
 ) -> Any:
     """Sum over the given axes, as `numpy.sum` does, with partial sums kept in float64.
 
     Parameters
     ----------
-    x : array_like
-        Types other than the four floats go to NumPy.
+    a : array_like
+        Types other than the four floats go to NumPy, and so does an object with a meaning of its own, such as a
+        sparse matrix or a data frame.
     axis : int or sequence of int, optional
         All axes by default.
-    keepdims : bool
-        Keep the summed axes, with size 1.
     out : ndarray, optional
-        Receives the result.
-    **numpy_keywords
-        Any other keyword of `numpy.sum` sends the call to NumPy.
+        Receives the result. One that needs a cast sends the call to NumPy.
+    keepdims : bool, optional
+        Keep the summed axes, with size 1.
+    dtype, initial, where : optional
+        Any of these sends the call to NumPy.
+    x : array_like, optional
+        Another name for `a`.
 
     Returns
     -------
     ndarray or scalar
-        Of `x`'s type.
+        Of `a`'s type.
 
     Examples
     --------
     >>> fn.sum(np.float32([[1, 2], [3, 4]]), axis=0)
     array([4., 6.], dtype=float32)
     """
-    return _reduction(False, x, axis, keepdims, out, numpy_keywords)
+    return _reduction(False, a, axis, dtype, out, keepdims, initial, where, x)
 
 
 def mean(
-    x: ArrayLike,
+    a: ArrayLike = ABSENT,
     axis: Axes | None = None,
-    *,
-    keepdims: bool = False,
+    dtype: Any = None,
     out: np.ndarray | None = None,
-    **numpy_keywords: Any,
+    keepdims: bool = ABSENT,
+    *,
+    where: ArrayLike = ABSENT,
+    x: ArrayLike = ABSENT,
 ) -> Any:
     """Average over the given axes, as `numpy.mean` does. The mean of nothing is NaN.
 
     Parameters
     ----------
-    x, axis, keepdims, out
+    a, axis, dtype, out, keepdims, where, x
         As for `sum`.
-    **numpy_keywords
-        Any other keyword of `numpy.mean` sends the call to NumPy.
 
     Returns
     -------
     ndarray or scalar
-        Of `x`'s type, and finite even where the sum would overflow.
+        Of `a`'s type, and finite even where the sum would overflow.
 
     Examples
     --------
     >>> float(fn.mean(np.float16([60000, 40000])))
     49984.0
     """
-    return _reduction(True, x, axis, keepdims, out, numpy_keywords)
+    return _reduction(True, a, axis, dtype, out, keepdims, ABSENT, where, x)
 
 
 def sum_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -103,7 +123,7 @@ def sum_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: n
     dy : array_like
         The result's gradient, with or without the summed axes.
     shape : sequence of int
-        The shape of the forward's `x`.
+        The shape of the forward's `a`.
     axis : int or sequence of int, optional
         As in the forward call.
     out : ndarray, optional
@@ -144,13 +164,18 @@ def mean_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: 
     return _spread((integers("shape", shape), integers("axis", axis), True), dy, out)
 
 
-def broadcast_to(x: ArrayLike, shape: Axes) -> np.ndarray:
-    """Return a read-only view of `x` in a larger shape, as `numpy.broadcast_to` does.
+def broadcast_to(array: ArrayLike = ABSENT, shape: Axes = ABSENT, subok: bool = False, *, x: ArrayLike = ABSENT) -> Any:
+    """Return a read-only view of `array` in a larger shape, as `numpy.broadcast_to` does.
 
     Parameters
     ----------
-    x : array_like
-    shape : sequence of int
+    array : array_like
+        Of any type, which the result keeps.
+    shape : int or sequence of int
+    subok : bool
+        Keep a subclass of ndarray.
+    x : array_like, optional
+        Another name for `array`.
 
     Returns
     -------
@@ -162,10 +187,10 @@ def broadcast_to(x: ArrayLike, shape: Axes) -> np.ndarray:
     array([[1., 2.],
            [1., 2.]])
     """
-    array, sizes = as_floats("x", x), shape_of(integers("shape", shape))
-    if not can_broadcast(array.shape, sizes):
-        raise ValueError(f"shape is {sizes}, expected one that x's {array.shape} broadcasts to")
-    return np.broadcast_to(array, sizes)
+    array = for_numpy("array", first_argument("array", array, x))
+    if shape is ABSENT:
+        raise TypeError("shape is missing, expected an integer or a sequence of them")
+    return np.broadcast_to(array, shape) if subok is False else np.broadcast_to(array, shape, subok=subok)
 
 
 def broadcast_to_backward(dy: ArrayLike, shape: Axes, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -176,7 +201,7 @@ def broadcast_to_backward(dy: ArrayLike, shape: Axes, *, out: np.ndarray | None 
     dy : array_like
         The result's gradient.
     shape : sequence of int
-        The shape of the forward's `x`.
+        The shape of the forward's `array`.
     out : ndarray, optional
         Receives the result.
 
