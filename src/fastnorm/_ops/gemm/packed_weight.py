@@ -11,6 +11,7 @@ from fastnorm._simd.element import FLOATS
 from fastnorm._simd.value import ceil_div
 
 _FORMAT = 1  # of a pickle: (format, name of the type, shape, little-endian bytes in C order)
+_TYPES = {dtype.name: dtype for dtype in FLOATS}
 
 
 class PackedWeight:
@@ -81,12 +82,30 @@ class PackedWeight:
         )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _FORMAT:
-            raise ValueError(f"this PackedWeight has format {state[0]}, expected {_FORMAT}: it needs a newer fastnorm")
-        _, name, shape, data = state
-        dtype = np.dtype(name)
-        bits = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
-        PackedWeight.__init__(self, bits.view(dtype).reshape(shape))
+        PackedWeight.__init__(self, _stored_weight(state))
+
+
+def _stored_weight(state: Any) -> np.ndarray:
+    """The matrix in a pickle's state, which may be damaged."""
+
+    def check(is_sound: bool, found: str, expected: object) -> None:
+        if not is_sound:
+            raise ValueError(f"this PackedWeight has {found}, expected {expected}: its pickle is damaged")
+
+    check(isinstance(state, tuple) and len(state) > 0 and type(state[0]) is int, "no format", "a tuple led by one")
+    if state[0] != _FORMAT:
+        raise ValueError(f"this PackedWeight has format {state[0]}, expected {_FORMAT}: it needs a newer fastnorm")
+    check(len(state) == 4, f"{len(state)} items", "a format, a type, a shape and data")
+    _, name, shape, data = state
+    check(isinstance(name, str) and name in _TYPES, f"type {name!r}", f"one of {tuple(_TYPES)}")
+    is_pair = isinstance(shape, tuple) and len(shape) == 2
+    check(is_pair and all(type(size) is int and size >= 0 for size in shape), f"shape {shape!r}", "two sizes")
+    check(isinstance(data, bytes), f"data of type {type(data).__name__}", "bytes")
+    dtype = _TYPES[name]
+    nbytes = shape[0] * shape[1] * dtype.itemsize
+    check(len(data) == nbytes, f"{len(data)} bytes of data", f"{nbytes} for shape {shape}")
+    bits = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
+    return bits.view(dtype).reshape(shape)
 
 
 def pack_weight(weight: ArrayLike) -> PackedWeight:

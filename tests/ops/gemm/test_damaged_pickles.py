@@ -1,0 +1,39 @@
+"""A `PackedWeight` loads only from a state that one could have written."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import fastnorm as fn
+
+DATA = np.arange(6, dtype="<f4").tobytes()
+
+
+def load(state):
+    class Stored:
+        def __reduce__(self):
+            return object.__new__, (fn.PackedWeight,), state
+
+    return pickle.loads(pickle.dumps(Stored()))
+
+
+def test_a_sound_state_loads():
+    assert load((1, "float32", (2, 3), DATA)).unpack().tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("state", "named"),
+    [
+        *(((1, name, (2, 3), DATA), "type") for name in ("int32", ">f4", "object", "f4", None, ["float32"])),
+        *(((1, "float32", shape, DATA), "shape") for shape in ((-1, 3), (-2, -3), (6,), (1, 2, 3), (2.0, 3), 6)),
+        *(((1, "float32", (2, 3), data), "data") for data in (DATA[:-1], DATA * 2, b"", "text", None)),
+        ((1, "float32", (10**9, 10**9), DATA), "data"),
+        ((1, "float32", (2, 3)), "3 items"),
+        *((state, "no format") for state in ((), {"shape": (2, 3)}, 1, (True, "float32", (2, 3), DATA))),
+        ((2, "anything"), "newer"),
+    ],
+)
+def test_a_damaged_state_is_refused(state, named):
+    with pytest.raises(ValueError, match=named):
+        load(state)
