@@ -1,8 +1,8 @@
 """Operators that let ONNX's ``ReferenceEvaluator`` run on fastnorm's kernels.
 
 ``OPERATORS`` holds LayerNormalization, RMSNormalization, MatMul, Softmax, Gelu, Conv and ConvTranspose. A node that
-fastnorm does not cover, such as a 2-D convolution, runs on ONNX's own implementation. One result differs: a Softmax
-row that is all ``-inf`` gives zeros, where ONNX gives NaN.
+fastnorm does not cover, such as a 4-D convolution, runs on ONNX's own implementation. A Softmax row that is all ``-inf``
+gives zeros, where ONNX gives NaN.
 
 Examples
 --------
@@ -15,10 +15,11 @@ Examples
 [array([0.5, 0.5], dtype=float32)]
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import (
@@ -48,19 +49,78 @@ def _norm_axes(x: np.ndarray, parameters: Sequence[np.ndarray | None], attribute
     return tuple(range(axis % x.ndim, x.ndim))
 
 
-def _conv_options(x: np.ndarray, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Return fastnorm's options for a convolution node, or none if fastnorm does not cover it."""
-    if x.ndim != 5 or attributes["auto_pad"] not in ("NOTSET", "VALID") or attributes.get("output_shape"):
-        return {}
-    pads = attributes["pads"] or [0] * 6
-    if min(pads) < 0:
-        return {}
-    return {
-        "stride": tuple(attributes["strides"] or [1] * 3),
-        "padding": tuple(zip(pads[:3], pads[3:], strict=True)),
-        "dilation": tuple(attributes["dilations"] or [1] * 3),
-        "groups": attributes["group"],
-    }
+class _Axis(NamedTuple):
+    """One spatial axis of a convolution node."""
+
+    size: int
+    reach: int  # from the kernel's first tap to just past its last
+    stride: int = 1
+    dilation: int = 1
+    padding: tuple[int, int] = (0, 0)
+    output_padding: int = 0
+
+
+def _spatial_axes(x: np.ndarray, weight: np.ndarray, attributes: dict[str, Any]) -> list[_Axis]:
+    """Return the axes with the padding that the node spells out."""
+    rank, auto_pad = x.ndim - 2, attributes["auto_pad"]
+    if rank < 1 or weight.ndim != x.ndim:
+        raise ValueError(f"X has shape {x.shape} and W {weight.shape}, expected as many axes in each, and at least 3")
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad is {auto_pad!r}, expected NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+
+    def listed(name: str, default: int, count: int = rank) -> list[int]:
+        values = list(attributes.get(name) or [default] * count)
+        if len(values) != count:
+            raise ValueError(f"{name} is {values}, expected {count} integers")
+        return values
+
+    pads = listed("pads", 0, 2 * rank) if auto_pad == "NOTSET" else [0] * (2 * rank)
+    dilations = listed("dilations", 1)
+    reaches = [(taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], dilations, strict=True)]
+    pairs = zip(pads[:rank], pads[rank:], strict=True)
+    return list(map(_Axis, x.shape[2:], reaches, listed("strides", 1), dilations, pairs, listed("output_padding", 0)))
+
+
+def _halves(total: int, auto_pad: str) -> tuple[int, int]:
+    """Split padding between the two ends. Only SAME_UPPER puts the larger half last."""
+    half = total // 2
+    return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
+
+
+def _padded_same(axis: _Axis, auto_pad: str) -> _Axis:
+    """Pad a Conv's axis so that it gives ``ceil(size / stride)`` positions."""
+    last_start = (axis.size - 1) // axis.stride * axis.stride
+    return axis._replace(padding=_halves(max(last_start + axis.reach - axis.size, 0), auto_pad))
+
+
+def _padded_to(axis: _Axis, size: int, auto_pad: str) -> _Axis:
+    """Pad a ConvTranspose's axis so that it gives `size` positions. Negative padding adds some."""
+    total = (axis.size - 1) * axis.stride + axis.reach + axis.output_padding - size
+    is_added_last = total < 0 and not auto_pad.startswith("SAME")  # as in ONNX's evaluator and ONNX Runtime
+    return axis._replace(padding=(0, total) if is_added_last else _halves(total, auto_pad))
+
+
+def _with_margins(y: np.ndarray, bias: np.ndarray | None, margins: list[tuple[int, int]]) -> np.ndarray:
+    """Add positions that no tap reaches, and so hold the bias alone."""
+    if not any(map(any, margins)):
+        return y
+    spans = [(before, before + size, after) for size, (before, after) in zip(y.shape[2:], margins, strict=True)]
+    larger = np.empty((*y.shape[:2], *(stop + after for _, stop, after in spans)), y.dtype)
+    larger[...] = 0 if bias is None else bias.reshape(-1, *[1] * len(spans))
+    larger[:, :, *(slice(start, stop) for start, stop, _ in spans)] = y
+    return larger
+
+
+def _in_three_dimensions(
+    convolve: Callable[..., np.ndarray], x: Any, weight: Any, bias: Any, axes: list[_Axis], groups: int
+) -> np.ndarray:
+    """Run a convolution of 1 to 3 spatial axes. Those that it lacks go first, so that vectors run along a real one."""
+    added = tuple(range(2, 5 - len(axes)))
+    _, _, stride, dilation, padding, extra = zip(*[_Axis(1, 1)] * len(added), *axes, strict=True)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if any(extra):
+        options["output_padding"] = extra
+    return convolve(np.expand_dims(x, added), np.expand_dims(weight, added), bias, **options).squeeze(added)
 
 
 # The evaluator matches a class to a node by its name. Each class extends ONNX's own, in order to fall back on it.
@@ -91,9 +151,11 @@ class MatMul(op_matmul.MatMul):
 
 class Softmax(op_softmax.Softmax):
     def _run(self, x: Any, axis: Any = None) -> _Outputs:
-        if self.run_params["opsets"][""] < 13:  # before then, the axis had another meaning
-            return super()._run(x, axis)
-        return (fastnorm.softmax(x, self.axis if axis is None else axis),)  # type: ignore[attr-defined]
+        axis = self.axis if axis is None else axis  # type: ignore[attr-defined]
+        if self.run_params["opsets"][""] < 13:  # until then the default was 1, and all later axes took part
+            is_given = any(attribute.name == "axis" for attribute in self.onnx_node.attribute)
+            axis = range(normalize_axis_index(axis if is_given else 1, x.ndim), x.ndim)
+        return (fastnorm.softmax(x, axis),)
 
 
 class Gelu(OpRun):
@@ -103,19 +165,39 @@ class Gelu(OpRun):
 
 class Conv(op_conv.Conv):
     def _run(self, x: Any, weight: Any, bias: Any = None, **attributes: Any) -> _Outputs:  # type: ignore[override]
-        options = _conv_options(x, attributes)
-        if not options:
+        axes, auto_pad = _spatial_axes(x, weight, attributes), attributes["auto_pad"]
+        if len(axes) > 3:
             return super()._run(x, weight, bias, **attributes)
-        return (fastnorm.conv3d(x, weight, bias, **options),)
+        if auto_pad.startswith("SAME"):
+            axes = [_padded_same(axis, auto_pad) for axis in axes]
+        return (_in_three_dimensions(fastnorm.conv3d, x, weight, bias, axes, attributes["group"]),)
 
 
 class ConvTranspose(op_conv_transpose.ConvTranspose):
     def _run(self, x: Any, weight: Any, bias: Any = None, **attributes: Any) -> _Outputs:  # type: ignore[override]
-        options = _conv_options(x, attributes)
-        if not options:
-            return super()._run(x, weight, bias, **attributes)
-        extra = tuple(attributes["output_padding"] or [0] * 3)
-        return (fastnorm.conv_transpose3d(x, weight, bias, output_padding=extra, **options),)
+        axes, auto_pad, sizes = _spatial_axes(x, weight, attributes), attributes["auto_pad"], attributes["output_shape"]
+        if sizes and len(sizes) not in (len(axes), x.ndim):  # some exporters include the batch and the channels
+            raise ValueError(f"output_shape is {sizes}, expected {len(axes)} integers")
+        if sizes or auto_pad.startswith("SAME"):
+            sizes = sizes[-len(axes) :] if sizes else [axis.size * axis.stride for axis in axes]
+            axes = [_padded_to(axis, size, auto_pad) for axis, size in zip(axes, sizes, strict=True)]
+        margins = [(max(-axis.padding[0], 0), max(-axis.padding[1], 0)) for axis in axes]
+        axes = [axis._replace(padding=(max(axis.padding[0], 0), max(axis.padding[1], 0))) for axis in axes]
+        if len(axes) > 3:
+            y = self._by_group(x, weight, bias, axes, attributes["group"])
+        else:
+            y = _in_three_dimensions(fastnorm.conv_transpose3d, x, weight, bias, axes, attributes["group"])
+        return (_with_margins(y, bias, margins),)
+
+    def _by_group(self, x: Any, weight: Any, bias: Any, axes: list[_Axis], groups: int) -> np.ndarray:
+        """Fall back one group at a time: with several, ONNX's own code picks the wrong weights and biases."""
+        _, _, strides, dilations, padding, extra = zip(*axes, strict=True)
+        pads = [pair[end] for end in (0, 1) for pair in padding]
+        options = {"strides": strides, "dilations": dilations, "pads": pads, "output_padding": extra, "group": 1}
+        biases = [None] * groups if bias is None else np.split(bias, groups)
+        parts = zip(np.split(x, groups, axis=1), np.split(weight, groups), biases, strict=True)
+        run = super()._run
+        return np.concatenate([run(*part, **options)[0] for part in parts], axis=1)
 
 
 OPERATORS: list[type[OpRun]] = [LayerNormalization, RMSNormalization, MatMul, Softmax, Gelu, Conv, ConvTranspose]

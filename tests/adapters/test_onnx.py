@@ -48,11 +48,8 @@ NOT_COVERED = [
     ("LayerNormalization", [(3, 4, 7), (7,)], {"axis": 1}),
     ("LayerNormalization", [(3, 4, 7), (7,), (3, 1, 7)], {}),
     ("RMSNormalization", [(3, 4, 7), (1,)], {}),
-    ("Conv", [(2, 4, 5, 6), (3, 4, 3, 3)], {}),
-    ("Conv", [VOLUME, (3, 4, 2, 3, 3)], {"auto_pad": "SAME_LOWER"}),
-    ("ConvTranspose", [(2, 4, 5), (4, 3, 3)], {}),
-    ("ConvTranspose", [VOLUME, (4, 3, 2, 2, 2)], {"auto_pad": "SAME_UPPER", "strides": [2, 2, 2]}),
-    ("ConvTranspose", [VOLUME, (4, 3, 2, 2, 2)], {"output_shape": [5, 6, 7]}),
+    ("Conv", [(*VOLUME, 2), (3, 4, 2, 3, 3, 2)], {"auto_pad": "SAME_LOWER"}),
+    ("ConvTranspose", [(1, 2, 2, 3, 2, 2), (2, 3, 2, 1, 2, 2)], {}),
 ]
 
 
@@ -111,13 +108,6 @@ def test_covered_nodes_agree_with_onnx_runtime(op, shapes, attributes):
 def test_other_nodes_fall_to_onnx(op, shapes, attributes):
     model, feeds = one_node(op, shapes, attributes)
     results, used_fastnorm = run_ours(model, feeds, op)
-    assert not used_fastnorm
-    assert_close(results, ReferenceEvaluator(model).run(None, feeds), 0)
-
-
-def test_softmax_of_an_old_opset_falls_to_onnx():
-    model, feeds = one_node("Softmax", [(3, 4, 7)], {"axis": 1}, opset=11)
-    results, used_fastnorm = run_ours(model, feeds, "Softmax")
     assert not used_fastnorm
     assert_close(results, ReferenceEvaluator(model).run(None, feeds), 0)
 
