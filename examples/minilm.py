@@ -99,13 +99,14 @@ def main() -> None:
     """Print the similarity of each pair of sentences."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer, Truncation
+    from tokenizers import Tokenizer
 
     sentences = sys.argv[1:] or SENTENCES
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(MAX_TOKENS)
     model = MiniLM(load_file(hf_hub_download(MODEL, "model.safetensors")))
-    encodings = tokenizer.encode_batch(sentences, padding=None, truncation=Truncation(MAX_TOKENS))
-    vectors = embed(model, [encoding.ids for encoding in encodings])
+    vectors = embed(model, [encoding.ids for encoding in tokenizer.encode_batch(sentences)])
     for sentence, row in zip(sentences, fastnorm.matmul(vectors, vectors.T), strict=True):
         print(*(f"{similarity:5.2f}" for similarity in row), "", sentence)
 

@@ -99,23 +99,24 @@ def main() -> None:
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
+    from tokenizers.decoders import DecodeStream
 
     parser = argparse.ArgumentParser(description="Answer a question with SmolLM2-135M-Instruct.")
     parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--tokens", type=int, default=128, help="the most tokens to generate")
     args = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompt = tokenizer.encode(CHAT.format(args.question)).ids
     model = SmolLM(load_file(hf_hub_download(MODEL, "model.safetensors")), capacity=len(prompt) + args.tokens)
     model(prompt[:1], 0)  # compiles the one-token kernels before the clock starts
 
-    stream, arrivals = tokenizer.decode_stream(), []
+    stream, arrivals = DecodeStream(skip_special_tokens=True), []
     for token in generate(model, prompt, args.tokens):
         arrivals.append(time.perf_counter())
         if token == END_OF_TURN:
             break
-        print(stream.step(token) or "", end="", flush=True)
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
     if len(arrivals) > 1:
         print(f"\n\n{(len(arrivals) - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens per second")
 
