@@ -19,7 +19,7 @@ from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Role, role_of
 from fastnorm._runtime import program
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
-from fastnorm._runtime.threads import caller, grow_workspace
+from fastnorm._runtime.threads import caller, grow_workspace, thread_limit
 from fastnorm._simd.element import ELEMENTS
 
 _CACHE_BYTES = 16 << 20  # room for the tables of a wide 3-D network
@@ -62,7 +62,7 @@ def operation(planner: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(options: tuple[Any, ...], *arrays: Any) -> Any:
         try:
-            compiled = find((planner, options, built_ins.describe(arrays), caller.threads))
+            compiled = find((planner, options, built_ins.describe(arrays), thread_limit()))
         except TypeError:  # an unhashable option
             compiled = None
         if compiled is None:
@@ -138,7 +138,7 @@ class _Signature:
 
     def _find_or_plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> _Compiled:
         program.load()
-        threads = caller.threads
+        threads = thread_limit()
         key = self._planner, options, built_ins.describe(arrays), threads
         try:
             compiled = plans.get(key)
