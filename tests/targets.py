@@ -3,7 +3,7 @@
 import dataclasses
 
 from fastnorm._ops.gemm import tile
-from fastnorm._plan import operation
+from fastnorm._plan import recipes
 from fastnorm._runtime import target
 from fastnorm._simd.value import F32, fma, select
 
@@ -26,4 +26,4 @@ def stand_in(patch, name):
     host = {"fma": target.current.fma, "converts_float16": target.current.converts_float16}
     patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **host))
     patch.setattr(tile, "dot_pairs", dot_pairs_by_hand)
-    operation.plans.clear()
+    recipes.forget()

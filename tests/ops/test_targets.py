@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import fastnorm as fn
 from fastnorm import reference as ref
-from fastnorm._plan import operation, plan
+from fastnorm._plan import recipes, plan
 from fastnorm._runtime import jit, target
 from fastnorm._simd.function import define_entry
 
@@ -55,7 +55,7 @@ def assembly(monkeypatch):
             raise Planned
 
         fn.silu(ones(1))  # loads the runtime for the real CPU
-        operation.plans.clear()
+        recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
         monkeypatch.setattr(plan, "kernel_address", intercept)
         with pytest.raises(Planned) as planned:
@@ -120,4 +120,4 @@ def test_bfloat16_products_in_pairs(monkeypatch, rng):
             for left, right in (a, b), (np.asfortranarray(a), np.asfortranarray(b)):
                 np.testing.assert_array_equal(fn.matmul(left, right).astype(np.float32), want)
     finally:
-        operation.plans.clear()
+        recipes.forget()

@@ -8,7 +8,7 @@ from calls import SMALL_CALLS, same_bits
 from support import assert_close, assert_exact, bf16, cast, f16, f32, f64, normal
 
 import fastnorm as fn
-from fastnorm._plan import operation
+from fastnorm._plan import recipes
 
 DROP_INS = {"matmul", "sum", "mean"}  # these hand what they do not cover to NumPy
 NO_ARITHMETIC = {"pack_mask", "unpack_mask", "broadcast_to"}
@@ -127,6 +127,6 @@ def test_the_sign_of_a_zero_option_does_not_depend_on_earlier_calls():
     x = np.float32([[1, 2, 4], [3, 5, 9]])
     results = []
     for alphas in (0.0, -0.0), (-0.0,):
-        operation.plans.clear()
+        recipes.forget()
         results.append([fn.deep_norm_backward(x * x, x, x, alpha=alpha)[0] for alpha in alphas][-1].tobytes())
     assert results[0] == results[1]

@@ -9,7 +9,7 @@ from calls import same_bits
 from support import as_tuple
 
 import fastnorm as fn
-from fastnorm._plan import operation
+from fastnorm._plan import recipes
 
 X = np.float32([[1, 2, 4, 8], [3, 5, 9, 6]])
 VOLUME, TAP = X.reshape(1, 1, 1, 2, 4), np.ones((1, 1, 1, 1, 1), np.float32)
@@ -74,7 +74,7 @@ def test_any_real_number_counts_as_its_float(name, option):
     expected = run(name, option, 1.0)
     for value in 1, True, np.True_, Fraction(1), np.float16(1), np.uint8(1), np.array(1.0):
         assert same_bits(run(name, option, value), expected)
-        operation.plans.clear()
+        recipes.forget()
         assert same_bits(run(name, option, value), expected)
 
 

@@ -18,7 +18,7 @@ PUBLIC = {*fastnorm.__all__, "__version__", "reference"}
 MAY_USE = {
     "__main__": {"_cli"},
     "_cli": PUBLIC | {"_cli"},
-    "torch": PUBLIC | {"torch", "_plan"},
+    "torch": PUBLIC | {"torch", "_plan", "_runtime"},
     "onnx": PUBLIC,
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},

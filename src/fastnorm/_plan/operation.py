@@ -1,14 +1,13 @@
-"""The one road from a public call to its kernels: plan once for each layout, then run the cached plan.
+"""The one road from a public call to its kernels.
 
-A planner checks its arguments and writes a `Plan`. It sees types, layouts and options but no data, and those are the
-cache's key, so a call that finds a plan needs no check of its own.
+A planner checks its arguments and writes a `Plan`. It sees types, layouts and options but no data, so a call that finds
+its program needs no check of its own. A new shape replays the planner's recipe; only a new path runs the planner.
 """
 
+import functools
 import inspect
-import itertools
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,39 +15,14 @@ import numpy as np
 from fastnorm._plan import arguments
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
-from fastnorm._plan.roles import Role, role_of
+from fastnorm._plan.recipes import programs, recipes, replayed
+from fastnorm._plan.roles import role_of
+from fastnorm._plan.size import Trace, value_of
 from fastnorm._runtime import program
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
-from fastnorm._runtime.threads import caller, grow_workspace, thread_limit
+from fastnorm._runtime.threads import Team, current_team
+from fastnorm._runtime.workspace import caller, grow_workspace
 from fastnorm._simd.element import ELEMENTS
-
-_CACHE_BYTES = 16 << 20  # room for the tables of a wide 3-D network
-_BYTES_PER_ENTRY = 8192  # more than a key and its objects take, so that a few thousand small plans fill it
-
-
-@dataclass(frozen=True, slots=True)
-class _Compiled:
-    code: np.ndarray
-    workspace_bytes: int
-    fresh: list[tuple[tuple[int, ...], np.dtype]]
-    pick: Callable[[Sequence[Any]], Any]  # the results, from the call's arrays and the fresh ones
-    is_simple: bool  # it returns one fresh array and nothing else
-
-
-class _Cache(dict[Any, _Compiled]):
-    """Emptied when full: unlike an eviction order, that costs a hit nothing and needs no lock."""
-
-    nbytes = 0
-
-    def add(self, key: Any, compiled: _Compiled) -> None:
-        self.nbytes += compiled.code.nbytes + _BYTES_PER_ENTRY
-        if self.nbytes > _CACHE_BYTES:
-            self.clear()
-            self.nbytes = compiled.code.nbytes
-        self[key] = compiled
-
-
-plans = _Cache()
 
 
 def operation(planner: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,35 +31,35 @@ def operation(planner: Callable[..., Any]) -> Callable[..., Any]:
     Each operand is annotated with one of the `roles`. The planner returns what the call should: an operand, or a tuple
     of operands and Nones.
     """
-    signature = _Signature(planner)
-    find, empty = plans.get, np.empty
+    signature, find = _Signature(planner), programs.get
 
     def run(options: tuple[Any, ...], *arrays: Any) -> Any:
+        team, description = current_team(), built_ins.describe(arrays)
         try:
-            compiled = find((planner, options, built_ins.describe(arrays), thread_limit()))
+            code = find((planner, options, team, description)) or replayed((planner, options, team), description)
         except TypeError:  # an unhashable option
-            compiled = None
-        if compiled is None:
+            code = None
+        if code is None:
             return signature.convert_and_run(options, arrays)
-        workspace = caller.workspace
-        if compiled.is_simple and len(workspace) >= compiled.workspace_bytes:
-            shape, dtype = compiled.fresh[0]
-            result = empty(shape, dtype)
-            built_ins.execute(compiled.code, workspace, arrays + (result,))  # noqa: RUF005 (unpacking is slower)
-            return result
-        everything = _execute(compiled, arrays)
-        return signature.run_apart(options, arrays) if everything is None else compiled.pick(everything)
+        results = built_ins.execute(code, caller.workspace, arrays)
+        return signature.convert_and_run(options, arrays) if type(results) is bool else results
 
     return run
 
 
-def _execute(compiled: _Compiled, arrays: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The call's arrays and the fresh ones; None, with nothing written, if an `out` overlaps another array."""
-    workspace = caller.workspace
-    if len(workspace) < compiled.workspace_bytes:
-        workspace = grow_workspace(compiled.workspace_bytes)
-    everything = (*arrays, *itertools.starmap(np.empty, compiled.fresh))
-    return everything if built_ins.execute(compiled.code, workspace, everything) else None
+def _execute(code: bytes, arrays: tuple[Any, ...]) -> Any:
+    """The results; False, with nothing written, if an `out` overlaps another array."""
+    results = built_ins.execute(code, caller.workspace, arrays)
+    if results is True:
+        return built_ins.execute(code, grow_workspace(program.workspace_bytes(code), current_team().threads), arrays)
+    return results
+
+
+def _restored(results: Any, converted: Sequence[Any], given: Sequence[Any]) -> Any:
+    """With each `out` as the caller passed it."""
+    if type(results) is tuple:
+        return tuple(_restored(result, converted, given) for result in results)
+    return next((theirs for ours, theirs in zip(converted, given, strict=True) if ours is results), results)
 
 
 class _Signature:
@@ -94,86 +68,85 @@ class _Signature:
     def __init__(self, planner: Callable[..., Any]) -> None:
         parameters = list(inspect.signature(planner).parameters.values())[1:]
         self._planner = planner
-        self._arrays = [
-            (parameter.name, role_of(parameter)) for parameter in parameters if parameter.kind != parameter.KEYWORD_ONLY
-        ]
-        self._options = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+        self._arrays = [(each.name, role_of(each)) for each in parameters if each.kind != each.KEYWORD_ONLY]
+        self._options = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
         self._outs = [index for index, (_, role) in enumerate(self._arrays) if role.is_written]
         if len(self._arrays) > program.MAX_ARRAYS:
             raise TypeError(
                 f"{planner.__name__} takes {len(self._arrays)} arrays, expected at most {program.MAX_ARRAYS}"
             )
 
-    def _convert(self, parameter: tuple[str, Role], thing: Any) -> Any:
-        name, role = parameter
-        return None if thing is None and role.is_optional else role.convert(name, thing)
-
     def convert_and_run(self, options: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
-        arrays = tuple(map(self._convert, self._arrays, given))
+        pairs = zip(self._arrays, given, strict=True)
+        arrays = tuple(
+            [None if thing is None and role.is_optional else role.convert(name, thing) for (name, role), thing in pairs]
+        )
         outs = [arrays[index] for index in self._outs]
-        if not all(out is None or (out.dtype.isnative and arguments.has_whole_strides(out)) for out in outs):
-            return self.run_apart(options, given)
-        compiled = self._find_or_plan(options, arrays)
-        everything = _execute(compiled, arrays)
-        if everything is None:
-            return self.run_apart(options, given)
-        return compiled.pick((*given, *everything[len(given) :]))
+        if all(out is None or (out.dtype.isnative and arguments.has_whole_strides(out)) for out in outs):
+            results = _execute(self._program(options, arrays), arrays)
+            if results is not False:
+                return _restored(results, outs, [given[index] for index in self._outs])
+        return self._run_apart(options, list(arrays), given)
 
-    def run_apart(self, options: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
+    def _run_apart(self, options: tuple[Any, ...], arrays: list[Any], given: tuple[Any, ...]) -> Any:
         """Compute into new arrays, then copy those into each `out`."""
-        arrays = list(map(self._convert, self._arrays, given))
-        for index in self._outs:
-            if (out := arrays[index]) is not None:
-                arrays[index] = np.empty(out.shape, out.dtype if out.dtype.isnative else out.dtype.newbyteorder("="))
-        compiled = self._find_or_plan(options, tuple(arrays))
-        everything = _execute(compiled, tuple(arrays))
-        assert everything is not None
-        results = compiled.pick(everything)
-        for index in self._outs:
-            if any(
-                arrays[index] is result is not None for result in (results if type(results) is tuple else [results])
-            ):
-                np.copyto(given[index], everything[index])
-        return compiled.pick((*given, *everything[len(given) :]))
+        outs = {index: out for index in self._outs if (out := arrays[index]) is not None}
+        for index, out in outs.items():
+            arrays[index] = np.empty(out.shape, out.dtype if out.dtype.isnative else out.dtype.newbyteorder("="))
+        results = _execute(self._program(options, tuple(arrays)), tuple(arrays))
+        for index, out in outs.items():
+            if any(arrays[index] is result for result in (results if type(results) is tuple else [results])):
+                np.copyto(out, arrays[index])
+        return _restored(results, [arrays[index] for index in outs], [given[index] for index in outs])
 
-    def _find_or_plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> _Compiled:
+    def _program(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> bytes:
         program.load()
-        threads = thread_limit()
-        key = self._planner, options, built_ins.describe(arrays), threads
+        team, description = current_team(), built_ins.describe(arrays)
+        key = self._planner, options, team
         try:
-            compiled = plans.get(key)
+            code = programs.get((*key, description)) or replayed(key, description)
         except TypeError:
-            return self._plan(options, arrays, threads)
-        if compiled is None:
-            compiled = self._plan(options, arrays, threads)
-            plans.add(key, compiled)
-        return compiled
+            code, description = None, False
+        if code:
+            return code
+        if not description:
+            return _as_program(self._plan(options, list(_operands(arrays)), team))
+        trace = Trace()
+        words = self._plan(options, list(_operands(arrays, trace, description)), team)
+        code = _as_program(words)
+        recipes.add(key, trace, words)
+        programs.add((*key, description), code)
+        return code
 
-    def _plan(self, options: tuple[Any, ...], arrays: tuple[Any, ...], threads: int) -> _Compiled:
-        operands = [_operand(FIRST_ARRAY_BASE + index, array) for index, array in enumerate(arrays)]
-        plan = Plan(len(arrays), threads)
+    def _plan(self, options: tuple[Any, ...], operands: list[Any], team: Team) -> list[int]:
+        plan = Plan(len(operands), team)
         returned = self._planner(plan, *operands, **dict(zip(self._options, options, strict=True)))
-        for finish in plan.deferred:
-            finish()
-        outs = [operand for index, operand in enumerate(operands) if index in self._outs and operand and operand.size]
-        guards = [
-            (out.base, *out.extent, other.base, *other.extent, (out.base, other.base) in plan.in_place)
-            for out in outs
-            for other in operands
-            if other and other.size and other is not out
-        ]
-        code, workspace_bytes = plan.assemble(guards)
-        is_simple = type(returned) is Operand and len(plan.fresh) == 1 and not guards
-        return _Compiled(code, workspace_bytes, plan.fresh, _picker(returned), is_simple)
+        arrays = [operand for operand in operands if isinstance(operand, Operand)]
+        return plan.assemble(returned, arrays, [operands[index] for index in self._outs if operands[index]])
 
 
-def _operand(base: int, array: np.ndarray | None) -> Operand | None:
-    if array is None:
-        return None
-    return Operand(base, ELEMENTS[array.dtype], array.shape, tuple([s // array.itemsize for s in array.strides]))
+def _as_program(words: Sequence[int]) -> bytes:
+    try:
+        return np.array([value_of(word) for word in words], np.int64).tobytes()
+    except OverflowError:
+        raise MemoryError("cannot allocate the workspace for arrays of these shapes") from None
 
 
-def _picker(returned: Operand | tuple[Operand | None, ...]) -> Callable[[Sequence[Any]], Any]:
-    results = returned if isinstance(returned, tuple) else (returned,)
-    pick = operator.itemgetter(*(-1 if result is None else result.base - FIRST_ARRAY_BASE for result in results))
-    return pick if all(results) else lambda everything: pick((*everything, None))
+def _operands(arrays: Sequence[Any], trace: Trace | None = None, description: bytes = b"") -> Iterator[Any]:
+    """What a planner sees of its arguments. A trace branches on their types and ranks, and reads their sizes."""
+    spelled = enumerate(memoryview(description).cast("q"))
+
+    def read(value: int) -> int:
+        return trace.read(*next(spelled)) if trace else value
+
+    for base, array in enumerate(arrays, FIRST_ARRAY_BASE):
+        for _ in range(1 if array is None else 2):
+            operator.index(read(0))
+        if not isinstance(array, np.ndarray):
+            yield array and tuple(map(read, array))
+            continue
+        axes = [(read(size), read(stride)) for size, stride in zip(array.shape, array.strides, strict=True)]
+        # Converting made the strides whole elements, and a call that replays this path skips that.
+        operator.index(functools.reduce(operator.or_, (stride for _, stride in axes), 0) % array.itemsize)
+        strides = tuple(stride // array.itemsize for _, stride in axes)
+        yield Operand(base, ELEMENTS[array.dtype], tuple(size for size, _ in axes), strides)

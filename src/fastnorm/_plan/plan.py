@@ -5,16 +5,16 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from fastnorm._plan.arguments import UnsupportedTypeError
 from fastnorm._plan.operand import Address, Operand, Shape, Table, contiguous_strides
-from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._plan.size import Condition, Size, choose, flag, larger, smaller
 from fastnorm._runtime import program, target, tuning
+from fastnorm._runtime.board import BOARD_BYTES, RECORD_BYTES, Launch
 from fastnorm._runtime.machine import WORD
-from fastnorm._runtime.parallel import Launch
-from fastnorm._runtime.program import FIRST_ARRAY_BASE, TABLES_BASE, WORKSPACE_BASE, Header
+from fastnorm._runtime.objects import array_constructor
+from fastnorm._runtime.program import FIRST_ARRAY_BASE, NULL_BASE, TABLES_BASE, WORKSPACE_BASE, Header
 from fastnorm._runtime.target import CACHE_LINE
+from fastnorm._runtime.threads import Team
 from fastnorm._simd.element import FLOAT64, INDEX, Element
 from fastnorm._simd.function import Kernel, Parameter, kernel_address, map_leaves
 from fastnorm._simd.scratch import declared
@@ -27,7 +27,7 @@ def memory_cycles(nbytes: int) -> int:
 
 def streams(nbytes: int) -> int:
     """Whether a launch that moves this many bytes should store past the caches, which would not hold its results."""
-    return choose(nbytes > target.L3_BYTES, 1, 0)
+    return flag(nbytes > target.L3_BYTES)
 
 
 def planned(number: Int) -> int:
@@ -37,34 +37,30 @@ def planned(number: Int) -> int:
 
 
 def _check_allocation(shape: Shape, element: Element) -> None:
-    """Fail before planning, whose cost and whose 64-bit words both assume sizes that fit in memory."""
-    nbytes = math.prod(size for size in shape if size) * element.size
-    if nbytes >= 1 << 62:
+    """A program's words have 64 bits. A smaller array that is still too large fails when the call allocates it."""
+    if math.prod(larger(size, 1) for size in shape) * element.size >= 1 << 60:
         raise MemoryError(f"cannot allocate an array of shape {shape} and type {element.name}")
-    if nbytes >= 1 << 30:
-        np.empty(shape, element.dtype)
 
 
 class Plan:
     """The program for one call, whose arrays take the first bases."""
 
-    def __init__(self, arrays: int, threads: int) -> None:
-        self.threads = threads
-        self.fresh: list[tuple[Shape, np.dtype]] = []  # results that each call allocates
+    def __init__(self, arrays: int, team: Team) -> None:
+        self.threads, self._openmp = team.threads, team.openmp
         self.deferred: list[Callable[[], None]] = []  # planned after all else
         self.in_place: set[tuple[int, int]] = set()
-        self._first_fresh = FIRST_ARRAY_BASE + arrays
+        self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
         self._launches: list[list[int]] = []
         self._tables = [0]
         self._shared_bytes = self._scratch_bytes = 0
-        self._team = 1
 
     def result(self, name: str, out: Operand | None, shape: Shape, element: Element) -> Operand:
         """The array that the call returns: `out`, or a new one."""
         if out is None:
             _check_allocation(shape, element)
-            self.fresh.append((shape, element.dtype))
-            return Operand(self._first_fresh + len(self.fresh) - 1, element, shape, contiguous_strides(shape))
+            self._next_base += 1
+            assert self._next_base <= self._first_new + program.MAX_ARRAYS
+            return Operand(self._next_base - 1, element, shape, contiguous_strides(shape))
         if out.shape != shape:
             raise ValueError(f"{name} has shape {out.shape}, expected {shape}")
         if out.element is not element:
@@ -99,17 +95,20 @@ class Plan:
         # A page apart, or one core's prefetcher pulls at its neighbour's cache lines.
         apart = round_up(scratch, tuning.PAGE_BYTES) + tuning.PAGE_BYTES
         scratch = choose((team > 1) & (scratch > 0), apart, scratch)
+        team = smaller(team, ceil_div(units, grain))  # so that no stretch is empty
         words = [0] * len(Launch._fields)
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
         words[: len(Launch._fields)] = Launch(
             kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words)
         )
         self._launches.append(words)
-        self._team, self._scratch_bytes = larger(self._team, team), larger(self._scratch_bytes, team * scratch)
+        self._scratch_bytes = larger(self._scratch_bytes, team * scratch)
 
     def _pack(self, leaf: Any, words: list[int]) -> Any:
         """Append a job's leaf to its words, and return what stands for it in the job's form."""
-        if type(leaf) is int:
+        if type(leaf) is Condition:
+            return bool(leaf)
+        if type(leaf) in (int, Size):
             words.append(leaf)
             return _INTEGER
         if type(leaf) is float:
@@ -124,14 +123,39 @@ class Plan:
             return leaf
         return Parameter(leaf.element, is_pointer=True)
 
-    def assemble(self, guards: Sequence[Sequence[int]]) -> tuple[np.ndarray, int]:
-        """The program's words, and the bytes of workspace that it needs."""
+    def _result_words(self, result: Operand | None) -> list[int]:
+        if result is None or result.base < self._first_new:
+            return [result.base if result else NULL_BASE, 0, 0]
+        return [result.base, id(result.element.dtype), result.ndim, *result.shape]
+
+    def assemble(
+        self, returned: Operand | tuple[Operand | None, ...], arrays: Sequence[Operand], outs: Sequence[Operand]
+    ) -> list[int]:
+        """The program's words. Of the call's `arrays`, the `outs` must overlap no other unless it was allowed."""
+        for finish in self.deferred:
+            finish()
+        guards = [
+            (out.base, *out.extent, other.base, *other.extent, int((out.base, other.base) in self.in_place))
+            for out in outs
+            for other in arrays
+            if other is not out and out.size and other.size
+        ]
+        results = returned if isinstance(returned, tuple) else (returned,)
+        assert {result.base for result in results if result} >= set(range(self._first_new, self._next_base))
         header = Header(
-            program.load(), self._team, self._shared_bytes, len(guards), len(self._launches), len(self._tables)
+            workspace_bytes=RECORD_BYTES + BOARD_BYTES + self._shared_bytes + self._scratch_bytes,
+            shared_bytes=self._shared_bytes,
+            pool=program.load(),
+            openmp=self._openmp,
+            array_constructor=array_constructor(),
+            table_words=len(self._tables),
+            guards=len(guards),
+            results=len(results),
+            is_tuple=int(isinstance(returned, tuple)),
+            launches=len(self._launches),
         )
-        parts = [header, self._tables, *guards, *self._launches]
-        code = np.array([word for part in parts for word in part], np.int64)
-        return code, self._shared_bytes + self._scratch_bytes + CACHE_LINE
+        parts = header, self._tables, *guards, *map(self._result_words, results), *self._launches
+        return [word for part in parts for word in part]
 
 
 _INTEGER, _FLOAT = Parameter(INDEX, is_pointer=False), Parameter(FLOAT64, is_pointer=False)

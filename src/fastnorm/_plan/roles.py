@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fastnorm._plan import arguments
-from fastnorm._plan.operand import Operand
+from fastnorm._plan.operand import Operand, Shape
 
 
 class Role(NamedTuple):
@@ -24,6 +24,10 @@ def _as_mask(name: str, thing: Any) -> np.ndarray:
     return arguments.as_mask(thing)
 
 
+def _as_shape(name: str, thing: Any) -> Shape:
+    return arguments.shape_of(arguments.integers(name, thing))
+
+
 def _as_output(name: str, thing: Any) -> np.ndarray:
     return arguments.as_output("out", thing)
 
@@ -33,6 +37,7 @@ OptionalInput: TypeAlias = Annotated[Operand | None, Role(arguments.as_floats, i
 FloatsOnly: TypeAlias = Annotated[Operand, Role(_as_floats_only)]  # other types raise `UnsupportedTypeError`
 Mask: TypeAlias = Annotated[Operand, Role(_as_mask)]  # keeps its type, which the planner checks
 OptionalMask: TypeAlias = Annotated[Operand | None, Role(_as_mask, is_optional=True)]
+Sizes: TypeAlias = Annotated[Shape, Role(_as_shape)]  # no array, but a shape that may change from call to call
 Words: TypeAlias = Annotated[Operand, Role(arguments.as_array)]  # made by the operation itself
 Output: TypeAlias = Annotated[Operand | None, Role(_as_output, is_optional=True, is_written=True)]
 

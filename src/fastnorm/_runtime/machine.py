@@ -94,13 +94,33 @@ def pause(builder: Any) -> None:
         _call_llvm(builder, "llvm.aarch64.isb", _I32(15))
 
 
-def _control_register(builder: Any, instruction: str, value: Any) -> Any:
-    slot = cgutils.alloca_once_value(builder, builder.trunc(value, _I32))
-    if target.IS_X86:
-        _call_llvm(builder, f"llvm.x86.sse.{instruction}", builder.bitcast(slot, cgutils.voidptr_t))
-    return builder.zext(builder.load(slot), _I64)
+@_instruction()
+def leading_zeros(builder: Any, word: Any) -> Any:
+    return builder.ctlz(word, cgutils.false_bit)
 
 
-# A thread's rounding and flush-to-zero flags, on x86.
-float_mode = _instruction()(lambda builder: _control_register(builder, "stmxcsr", _I64(0)))
-set_float_mode = _instruction()(lambda builder, mode: _control_register(builder, "ldmxcsr", mode))
+@_instruction()
+def trailing_zeros(builder: Any, word: Any) -> Any:
+    return builder.cttz(word, cgutils.false_bit)
+
+
+def _mxcsr(builder: Any, instruction: str, value: Any) -> Any:
+    cell = cgutils.alloca_once_value(builder, builder.trunc(value, _I32))
+    _call_llvm(builder, f"llvm.x86.sse.{instruction}", builder.bitcast(cell, cgutils.voidptr_t))
+    return builder.zext(builder.load(cell), _I64)
+
+
+@_instruction()
+def float_mode(builder: Any) -> Any:
+    """This thread's rounding and flush-to-zero flags."""
+    if target.IS_ARM:
+        return builder.asm(ir.FunctionType(_I64, []), "mrs $0, fpcr", "=r", [], side_effect=True)
+    return _mxcsr(builder, "stmxcsr", _I64(0)) if target.IS_X86 else _I64(0)
+
+
+@_instruction(types.void)
+def set_float_mode(builder: Any, mode: Any) -> None:
+    if target.IS_ARM:
+        builder.asm(ir.FunctionType(ir.VoidType(), [_I64]), "msr fpcr, $0", "r", [mode], side_effect=True)
+    elif target.IS_X86:
+        _mxcsr(builder, "ldmxcsr", mode)

@@ -1,45 +1,57 @@
-"""How many threads a call may use, and the memory that each calling thread keeps."""
+"""How many threads a call may use, and whose they are."""
 
 import contextlib
+import functools
 import math
 import operator
 import os
-import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from threading import get_ident
+from typing import Any, TypeVar
 
-import numpy as np
-
-from fastnorm._runtime.parallel import MAX_THREADS
+from fastnorm._runtime.board import MAX_THREADS
 from fastnorm._runtime.quota import container_quota
+from fastnorm._runtime.topology import physical_cores
 
-_KEPT_WORKSPACE_BYTES = 32 << 20
+_Result = TypeVar("_Result")
 
 
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = math.ceil(min(cores, container_quota()))
+@dataclass(frozen=True, eq=False)
+class Team:
+    """The threads that a call may use. It is part of a program's key, and so is made by `_team` alone."""
+
+    threads: int
+    is_chosen: bool  # by a setting of fastnorm's own, which also limits a borrowed team
+    openmp: int  # the runtime to borrow them from, or 0 for the pool
+
+
+_team = functools.cache(Team)
+
+
+def _default_team() -> Team:
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    count, is_chosen = math.ceil(min(physical_cores(cpus), container_quota())), False
     for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "FASTNORM_NUM_THREADS"):
         text = os.environ.get(name, "").split(",")[0].strip()  # OpenMP lists one count for each level of nesting
         if text.isdecimal() and int(text) > 0:
-            count = int(text)
+            count, is_chosen = int(text), name.startswith("FASTNORM")
         elif text and name.startswith("FASTNORM"):
             warnings.warn(f"{name} is {text!r}, expected a positive integer: ignored", RuntimeWarning, stacklevel=2)
-    return min(count, MAX_THREADS)
+    return _team(min(count, MAX_THREADS), is_chosen, 0)
 
 
 class _Process:
-    limit = _default_threads()
+    team = _default_team()
 
 
 @dataclass(slots=True)
 class _Block:
     """A `num_threads` block. It names its thread, because a context may be copied to another."""
 
-    limit: int
+    team: Team
     thread: int | None  # None once it has ended, which need not be in order, nor in the context where it began
     outer: "_Block | None"
 
@@ -47,31 +59,26 @@ class _Block:
 _innermost: ContextVar[_Block | None] = ContextVar("fastnorm.num_threads", default=None)
 
 
-def thread_limit() -> int:
-    """The most threads that a call from here may use."""
+def current_team() -> Team:
     block = _innermost.get()
     while block is not None:
         if block.thread == get_ident():
-            return block.limit
+            return block.team
         block = block.outer
-    return _Process.limit
+    return _Process.team
 
 
-class Caller(threading.local):
-    """The calling thread's memory. The class holds the default, so a read is one attribute lookup."""
-
-    workspace = np.empty(0, np.uint8)
-
-
-caller = Caller()
-
-
-def grow_workspace(size: int) -> np.ndarray:
-    """At least `size` bytes, which the calling thread keeps for its next calls unless they are too many."""
-    workspace = np.empty(size, np.uint8)
-    if size <= _KEPT_WORKSPACE_BYTES:
-        caller.workspace = workspace
-    return workspace
+def on_borrowed_team(
+    openmp: int, threads: int, function: Callable[..., _Result], /, *arguments: Any, **keywords: Any
+) -> _Result:
+    """Call `function` with another library's count of threads, and with the threads themselves if it has a runtime."""
+    own = current_team()
+    team = _team(min(threads, own.threads if own.is_chosen else MAX_THREADS), True, openmp)
+    token = _innermost.set(_Block(team, get_ident(), None))
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _innermost.reset(token)
 
 
 def _checked(n: int) -> int:
@@ -89,8 +96,8 @@ def _checked(n: int) -> int:
 def get_num_threads() -> int:
     """Return the most threads that a call from here uses.
 
-    The default follows the CPU affinity and the container's quota, then ``OMP_NUM_THREADS``, ``NUMBA_NUM_THREADS``
-    and ``FASTNORM_NUM_THREADS``, the last one winning.
+    The default is the physical cores of the CPU affinity, within the container's quota. ``OMP_NUM_THREADS``,
+    ``NUMBA_NUM_THREADS`` and ``FASTNORM_NUM_THREADS`` override it, the last one winning.
 
     Returns
     -------
@@ -101,7 +108,7 @@ def get_num_threads() -> int:
     >>> fn.get_num_threads() >= 1
     True
     """
-    return thread_limit()
+    return current_team().threads
 
 
 def set_num_threads(n: int) -> None:
@@ -120,7 +127,7 @@ def set_num_threads(n: int) -> None:
     1
     >>> fn.set_num_threads(before)
     """
-    _Process.limit = _checked(n)
+    _Process.team = _team(_checked(n), True, 0)
 
 
 def num_threads(n: int) -> contextlib.AbstractContextManager[None]:
@@ -149,7 +156,7 @@ def num_threads(n: int) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _override(n: int) -> Iterator[None]:
-    block = _Block(n, get_ident(), _innermost.get())
+    block = _Block(_team(n, True, 0), get_ident(), _innermost.get())
     try:
         _innermost.set(block)
         yield

@@ -16,6 +16,7 @@ class Threads:
     MOST_GRAINS = 16  # for each thread: enough to even out cores of different speeds
     SPINS = 4096  # about 0.1 ms: bridges the Python between two calls, and leaves the core to other pools soon after
     SPINS_PER_YIELD = 256  # on a busy machine, the thread that waits for this core may be our own caller
+    CHILDREN = 4  # that one thread wakes and joins: 64 threads are then three cache misses deep
     WAKE_CYCLES = 200_000  # waking costs the caller microseconds, so this much work goes by before it does
 
 

@@ -26,6 +26,8 @@ from torch import Tensor
 
 import fastnorm
 from fastnorm._plan.arguments import integers, plain_array, real
+from fastnorm._runtime.openmp import runtime_of
+from fastnorm._runtime.threads import on_borrowed_team
 
 __all__ = [
     "ConvTranspose3d",
@@ -40,6 +42,16 @@ __all__ = [
 ]
 
 _Sizes = int | Sequence[int]
+
+
+@functools.cache
+def _openmp() -> int:
+    return runtime_of(torch._C.__file__) if torch.backends.openmp.is_available() else 0
+
+
+def _on_torch_threads(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """PyTorch's workers spin after each of its operations, so ours would have to fight them for the cores."""
+    return on_borrowed_team(_openmp(), torch.get_num_threads(), function, *arguments, **keywords)
 
 
 def _array(tensor: Tensor | None) -> Any:
@@ -64,7 +76,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gradients: Callable[..., Any], *tensors: Any) -> tuple[Tensor | None, ...]:
-        return tuple(gradients(*tensors))
+        return tuple(_on_torch_threads(gradients, *tensors))
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
@@ -86,7 +98,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, forward: Callable[..., _Forward], backward: Callable[..., Any], options: dict[str, Any], *tensors: Any
     ) -> Tensor:
-        y, ctx.bias_shape, statistics = forward(*map(_array, tensors), **options)
+        y, ctx.bias_shape, statistics = _on_torch_threads(forward, *map(_array, tensors), **options)
         ctx.gradients = functools.partial(backward, **options, **statistics)
         ctx.save_for_backward(*tensors[:-1])
         return y
@@ -109,7 +121,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float) -> Tensor:
         seed, y = int(torch.randint(2**63 - 1, (), device="cpu")), _empty(x.shape, x)
-        _, ctx.mask = fastnorm.dropout(_array(x), p, rng=seed, out=_array(y))
+        _, ctx.mask = _on_torch_threads(fastnorm.dropout, _array(x), p, rng=seed, out=_array(y))
         ctx.scale = 1 / (1 - p) if p < 1 else 0.0
         return y
 

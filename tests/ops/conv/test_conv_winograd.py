@@ -8,7 +8,7 @@ from support import assert_close, assert_exact, each_dtype, f32, normal
 import fastnorm as fn
 from fastnorm import reference as ref
 from fastnorm._ops.conv import gather_plan
-from fastnorm._plan import operation
+from fastnorm._plan import recipes
 
 each_convolution = pytest.mark.parametrize("name", CONVOLUTIONS)
 
@@ -17,7 +17,7 @@ each_convolution = pytest.mark.parametrize("name", CONVOLUTIONS)
 def is_used(monkeypatch):
     planner, calls = gather_plan._by_winograd, []
     monkeypatch.setattr(gather_plan, "_by_winograd", lambda *arguments: calls.append(planner(*arguments)))
-    operation.plans.clear()
+    recipes.forget()
     yield
     assert calls, "no case was large enough for the method"
 

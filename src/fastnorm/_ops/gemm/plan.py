@@ -13,7 +13,7 @@ from fastnorm._ops.gemm.route_plan import Factors, block_of, prefers_dots, route
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._plan.operand import Operand, merge_axes
 from fastnorm._plan.plan import Plan, memory_cycles
-from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import target, tuning
 from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div, round_up
@@ -87,8 +87,8 @@ def _is_small(factors: Factors, element: Element) -> bool:
 def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> None:
     a, b, item_axes, _ = factors
     rows, depth, columns = factors.sizes
-    element, packs_b = out.element, int(b.strides[-1] != 1)
-    b_size = depth * (round_up(columns, panel_width(element)) if packs_b else columns)
+    element, packs_b = out.element, flag(b.strides[-1] != 1)
+    b_size = depth * choose(packs_b != 0, round_up(columns, panel_width(element)), columns)
     together = larger(1, tuning.HALF_L1_BYTES // ((rows * (depth + columns) + b_size) * element.size))
     items = Items(together, a.strides[0] * item_axes, b.strides[0] * item_axes, rows * columns)
     left, right = Left(a.data, *a.strides[-2:]), Right(b.data, b.strides[-2], 0)
@@ -122,11 +122,11 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         block_depth=route.block_depth,
         part=split.part,
         partials=split.partials_if_split(out, wide),
-        packs_a=int(route.packs_a),
-        packs_b=int(route.packs_b),
+        packs_a=flag(route.packs_a),
+        packs_b=flag(route.packs_b),
         b_panel_stride=factors.b_panel_stride,
         ahead=route.ahead,
-        looks_ahead=int(route.looks_ahead),
+        looks_ahead=flag(route.looks_ahead),
         epilogue=epilogue,
         in_pairs=route.in_pairs,
     )

@@ -140,7 +140,7 @@ def sum_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: n
     array([[1., 1., 1.],
            [2., 2., 2.]])
     """
-    return _spread((integers("shape", shape), integers("axis", axis), False), dy, out)
+    return _spread((integers("axis", axis), False), dy, shape, out)
 
 
 def mean_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -161,7 +161,7 @@ def mean_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: 
     >>> fn.mean_backward(1.0, (4,))
     array([0.25, 0.25, 0.25, 0.25])
     """
-    return _spread((integers("shape", shape), integers("axis", axis), True), dy, out)
+    return _spread((integers("axis", axis), True), dy, shape, out)
 
 
 def broadcast_to(array: ArrayLike = ABSENT, shape: Axes = ABSENT, subok: bool = False, *, x: ArrayLike = ABSENT) -> Any:
@@ -215,4 +215,4 @@ def broadcast_to_backward(dy: ArrayLike, shape: Axes, *, out: np.ndarray | None 
     >>> fn.broadcast_to_backward(np.ones((3, 2)), (1, 2))
     array([[3., 3.]])
     """
-    return _unbroadcast((integers("shape", shape),), dy, out)
+    return _unbroadcast((), dy, shape, out)

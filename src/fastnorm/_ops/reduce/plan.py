@@ -5,10 +5,10 @@ from typing import Any
 
 from fastnorm._ops.common.copy_plan import copy, dense
 from fastnorm._ops.reduce.sum_plan import sum_into
-from fastnorm._plan.arguments import axes_of, shape_of
+from fastnorm._plan.arguments import axes_of
 from fastnorm._plan.operand import Operand, Shape, can_broadcast
 from fastnorm._plan.plan import Plan
-from fastnorm._plan.roles import FloatsOnly, Input, Output
+from fastnorm._plan.roles import FloatsOnly, Input, Output, Sizes
 from fastnorm._runtime import tuning
 
 
@@ -32,8 +32,7 @@ def plan_reduction(plan: Plan, x: FloatsOnly, out: Output, *, axis: Any, keepdim
     return result
 
 
-def plan_spread(plan: Plan, dy: Input, out: Output, *, shape: Any, axis: Any, average: bool) -> Operand:
-    shape = shape_of(shape)
+def plan_spread(plan: Plan, dy: Input, shape: Sizes, out: Output, *, axis: Any, average: bool) -> Operand:
     axes = _axes(axis, len(shape), average)
     kept, dropped = (_reduced_shape(shape, axes, keepdims) for keepdims in (True, False))
     if dy.shape not in (kept, dropped):
@@ -49,8 +48,7 @@ def plan_spread(plan: Plan, dy: Input, out: Output, *, shape: Any, axis: Any, av
     return result
 
 
-def plan_unbroadcast(plan: Plan, dy: Input, out: Output, *, shape: Any) -> Operand:
-    shape = shape_of(shape)
+def plan_unbroadcast(plan: Plan, dy: Input, shape: Sizes, out: Output) -> Operand:
     if not can_broadcast(shape, dy.shape):
         raise ValueError(f"shape is {shape}, expected one that broadcasts to dy's {dy.shape}")
     result = plan.result("out", out, shape, dy.element)
