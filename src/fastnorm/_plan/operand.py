@@ -103,6 +103,10 @@ class Operand:
         strides = contiguous_strides(shape) if strides is None else tuple(strides)
         return Operand(self.base, self.element, shape, strides, self.offset + skip * self.element.size)
 
+    def retyped(self, element: Element) -> Operand:
+        """Its start as another type, for a job whose kernel tells the two apart at run time."""
+        return Operand(self.base, element, (), (), self.offset)
+
     def transpose(self, axes: Sequence[int]) -> Operand:
         """These axes in this order; one that is left out stays at index 0."""
         return self.view([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])

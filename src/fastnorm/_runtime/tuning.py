@@ -43,6 +43,9 @@ class Lines:
     UNROLL = 4  # independent sums, which hide an addition's latency
     LONGEST_IN_BAND = 256  # longer rows repay their own loops, and can stream
     PREFETCHED_BYTES = 10 << 10  # of a row in all arrays: fetching more ahead would push this one out of the cache
+    PART, MOST_PARTS = 8192, 256  # of a row's sums: folding one costs about 1%, and the largest team has several each
+    CYCLES_PER_ROUND = 12_000  # of a row: the least that repays the further launches of splitting it
+    IDLE_PERCENT = 25  # of a team's time: if whole rows would waste more, they are split
     CYCLES_PER_UNIT = 60  # folding its sums, a division and a square root
 
 
@@ -50,6 +53,7 @@ class Norm:
     FORWARD_CYCLES_PER_10, BACKWARD_CYCLES_PER_10 = 4, 8  # elements
     LONGEST_IN_BACKWARD_BAND = 80  # its three sums for each row crowd the registers
     UNITS_PER_FLUSH = 32  # summed in the working type before they move to float64
+    PART_LINES, PART_ELEMENTS = 8, 1 << 15  # the least that repay a part of dweight, once a call is worth many threads
 
 
 class Sums:
@@ -96,6 +100,7 @@ class Attention:
     DECODED_KEYS = 128  # whose k and v take one pass through that cache
     SOFTMAX_COST = 30  # of a score, in multiply-adds
     CYCLES_PER_UNIT = 1000  # transposing its queries and its results
+    ENOUGH_UNITS, PART_KEYS = 128, 512  # fewer blocks of queries split their keys, into parts that repay a merge
     ROPE_CYCLES_PER_ROW = 40  # finding it in four arrays
 
 

@@ -6,29 +6,21 @@ each query: its sums, its peak and its total. A second launch merges those, in o
 
 from typing import NamedTuple
 
-from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
 from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
+from fastnorm._ops.attention.merging import partial_size
 from fastnorm._ops.common.lines import Cells, Row
 from fastnorm._ops.common.matrices import Block, panel_width
-from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import Segments, dot_tiles
 from fastnorm._ops.gemm.tile import Left, Right
-from fastnorm._ops.softmax.forward import exponentiate, reciprocal
+from fastnorm._ops.softmax.forward import exponentiate
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import loop, when
-from fastnorm._simd.element import Element
-from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import Int, Value, Var, as_value, ceil_div, constant, fma, maximum, minimum
+from fastnorm._simd.value import Int, Value, as_value, ceil_div, maximum, minimum
 
 KEYS = tuning.Attention.DECODED_KEYS
-
-
-def partial_size(width: Int, wide: Element) -> Int:
-    return padded(width + 2, wide)
 
 
 class Decode(NamedTuple):
@@ -44,13 +36,6 @@ class Decode(NamedTuple):
         """The scaled queries, and their scores."""
         wide, rows = self.attention.wide, self.group * self.attention.queries
         return [Buffer(wide, rows * size) for size in (padded(self.attention.depth, wide), KEYS)]
-
-
-class Merging(NamedTuple):
-    decode: Decode
-
-    def scratch(self) -> list[Buffer]:
-        return [Buffer(self.decode.attention.wide, self.decode.partial_size), *careful_scratch(self.decode.attention)]
 
 
 def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, scores: Pointer) -> tuple[Value, Value]:
@@ -89,32 +74,3 @@ def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer
         tile.multiply(
             rows, job.width, keys, Left(*scores, 1), Right(v.data, v.row_stride, panel_width(wide)), partials, None
         )
-
-
-def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer, *careful: Pointer) -> None:
-    """A unit is one query of one head."""
-    decode = merging.decode
-    job, wide = decode.attention, decode.partials.element
-    parts, rows = ceil_div(job.keys, KEYS), decode.group * job.queries
-    for unit in loop(start, stop):
-        key_head, row = divmod(unit, rows)
-        partials = Block(
-            decode.partials + (key_head * parts * rows + row) * decode.partial_size, rows * decode.partial_size
-        )
-        peak, total = Var(constant(HIDDEN, wide.kind)), Var(constant(0, wide.kind))
-        for part in loop(parts):
-            peak.set(maximum(peak, partials.at(part).data[job.width]))
-        fill(sums, job.width)
-        for part in loop(parts):
-            part_sums = partials.at(part).data
-            decay = exp_nonpositive(part_sums[job.width] - peak)
-            total.set(fma(part_sums[job.width + 1], decay, total))
-            for at in loop(0, job.width, wide.lanes):
-                sums[Span(at, wide.lanes)] = fma(part_sums[Span(at, wide.lanes)], decay, sums[Span(at, wide.lanes)])
-        head, query = divmod(unit, job.queries)
-        out, witness = job.out.view(head).at(query).data, Var(constant(0, wide.kind, wide.lanes))
-        for span in spans(job.width, wide.lanes):
-            value = out[span] = sums[span] * reciprocal(total)
-            witness += value * 0
-        with when(any_lane(doubt(witness, total)), likely=False):
-            attend_carefully(job, head, query, *careful)

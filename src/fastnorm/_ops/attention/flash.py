@@ -1,13 +1,15 @@
-"""Flash attention, for many queries. A unit is one block of one head's queries.
+"""Flash attention, for many queries. A unit is one block of one head's queries, on one part of the keys.
 
 Everything is transposed, with a query in each lane: scores = k @ q.T and sums = v.T @ weights. The tile then reads k
 and v where they lie, and the online softmax needs no sum or maximum across lanes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
 from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
+from fastnorm._ops.attention.merging import partial_size
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
@@ -15,7 +17,7 @@ from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._ops.softmax.forward import finite_peak, reciprocal
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
-from fastnorm._simd.element import Element
+from fastnorm._simd.element import LARGEST, Element
 from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
@@ -27,12 +29,12 @@ from fastnorm._simd.value import (
     Var,
     as_value,
     ceil_div,
-    clamp,
     constant,
     fma,
     maximum,
     minimum,
     select,
+    unravel,
 )
 
 KEYS = tuning.Attention.KEY_TILES * tile.ROWS
@@ -44,6 +46,8 @@ def block_queries(element: Element) -> int:
 
 class Flash(NamedTuple):
     attention: Attention
+    part: Int  # keys
+    partials: Pointer  # null for one part; else (head, part, query, partial result), as `merge_parts` reads it
 
     def scratch(self) -> list[Buffer]:
         """q.T, scores, sums, each query's peak and total, and rows of k, v or out in the working type."""
@@ -124,13 +128,13 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 state.sums.at(column).data[span] *= decay
 
 
-def _sum_over_keys(job: Attention, queries: _Queries, state: _State) -> None:
+def _sum_over_keys(job: Attention, queries: _Queries, state: _State, first_key: Int, end_key: Int) -> None:
     lanes = state.sums.row_stride
-    fill(state.peaks, lanes, HIDDEN)
+    fill(state.peaks, lanes, -LARGEST[job.wide.kind])
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
     k, v = job.k.view(queries.head), job.v.view(queries.head)
-    for first, keys in blocks(0, clamp(queries.first + queries.number - 1 + job.lead, 0, job.keys), KEYS):
+    for first, keys in blocks(first_key, minimum(queries.first + queries.number - 1 + job.lead, end_key), KEYS):
         rows = _widened(k.at(first), keys, job.depth, state.rows)
         tile.multiply(
             keys,
@@ -142,7 +146,7 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State) -> None:
             Block(Pointer.null(rows.data.element), 0),
         )
         _hide(job, queries, first, keys, state.scores)
-        _soften(state, queries.number, keys, job.width, first == 0)
+        _soften(state, queries.number, keys, job.width, first == first_key)
         rows = _widened(v.at(first), keys, job.width, state.rows)
         tile.multiply(
             job.width, queries.number, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums
@@ -161,6 +165,24 @@ def _divide(state: _State, queries: Int, width: Int) -> None:
         state.peaks[span] = witness
 
 
+def _finish(job: Attention, queries: _Queries, state: _State, careful: Sequence[Pointer]) -> None:
+    lanes, out = job.wide.lanes, job.out.view(queries.head).at(queries.first)
+    _divide(state, queries.number, job.width)
+    pack(queries.number, job.width, View(*state.sums, 1).transposed, Panels.plain(state.rows))
+    for query in loop(queries.number):
+        for span in spans(job.width, lanes):
+            out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]
+        with when(doubt(state.peaks[query], state.totals[query]), likely=False):
+            attend_carefully(job, queries.head, queries.first + query, *careful)
+
+
+def _store_partials(job: Attention, queries: Int, state: _State, partials: Block) -> None:
+    pack(queries, job.width, View(*state.sums, 1).transposed, Panels.plain(partials))
+    for query in loop(queries):
+        end = partials.at(query, job.width).data
+        end[0], end[1] = state.peaks[query], state.totals[query]
+
+
 def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
     job, wide = flash.attention, flash.attention.wide
     q, scores, sums, peaks, totals, rows, *careful = scratch
@@ -168,18 +190,19 @@ def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
     widened = Block(rows, padded(job.depth + job.width, wide))
     state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
     fill(scores, KEYS * lanes)
+    parts = ceil_div(job.keys, flash.part)
     for unit in loop(start, stop):
-        head, block = divmod(unit, ceil_div(job.queries, lanes))
+        head, part, block = unravel(unit, parts, ceil_div(job.queries, lanes))
         queries = _Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
         pack(job.depth, queries.number, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
         for at in loop(0, job.depth * lanes, wide.lanes):
             q[Span(at, wide.lanes)] *= as_value(job.scale).to(wide.kind)
-        _sum_over_keys(job, queries, state)
-        _divide(state, queries.number, job.width)
-        pack(queries.number, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
-        out = job.out.view(head).at(queries.first)
-        for query in loop(queries.number):
-            for span in spans(job.width, wide.lanes):
-                out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]
-            with when(doubt(peaks[query], totals[query]), likely=False):
-                attend_carefully(job, head, queries.first + query, *careful)
+        _sum_over_keys(job, queries, state, part * flash.part, minimum((part + 1) * flash.part, job.keys))
+        for is_partial in cases(flash.partials.present):
+            if is_partial:
+                first = (head * parts + part) * job.queries + queries.first
+                _store_partials(
+                    job, queries.number, state, Block(flash.partials, partial_size(job.width, wide)).at(first)
+                )
+            else:
+                _finish(job, queries, state, careful)

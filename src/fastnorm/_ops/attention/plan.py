@@ -5,6 +5,7 @@ from typing import Any
 
 from fastnorm._ops.attention import decode, flash
 from fastnorm._ops.attention.heads import Attention, Heads
+from fastnorm._ops.attention.merging import Merging, merge_parts, partial_size
 from fastnorm._ops.attention.rope import Rope, rotate
 from fastnorm._ops.common.copy_plan import dense, zero
 from fastnorm._ops.common.layout_plan import rows_of, walk_of
@@ -12,6 +13,7 @@ from fastnorm._plan.arguments import finite
 from fastnorm._plan.operand import Operand, Shape, broadcast_shapes
 from fastnorm._plan.plan import Plan, memory_cycles, planned
 from fastnorm._plan.roles import Input, OptionalMask, Output
+from fastnorm._plan.size import floor_power, larger, smaller
 from fastnorm._runtime import tuning
 from fastnorm._simd.element import BOOLEAN, FLOATS
 from fastnorm._simd.value import ceil_div
@@ -38,6 +40,12 @@ def _heads(operand: Operand, batch: Shape, key_heads: int, group: int) -> Heads:
     split = operand.split_axis(operand.ndim - 3, *((key_heads, group) if heads == key_heads * group else (heads, 1)))
     stack = split.broadcast_to((*batch, key_heads, group, *matrix))
     return Heads(stack.data, walk_of(stack, 0, -2), stack.strides[-2], stack.strides[-1] if matrix[1] > 1 else 1)
+
+
+def _part_of_keys(keys: int, blocks: int) -> int:
+    """From the shapes alone, so that the bits do not depend on the threads."""
+    parts = larger(1, smaller(tuning.Attention.ENOUGH_UNITS // blocks, keys // tuning.Attention.PART_KEYS))
+    return ceil_div(keys, floor_power(parts))
 
 
 def plan_attention(
@@ -82,15 +90,22 @@ def plan_attention(
         2 * wide.lanes
     ) + memory_cycles(k.nbytes + v.nbytes)
     is_contiguous = all(stack.step == 1 for stack, operand in zip(stacks, operands, strict=True) if operand.base)
-    if queries <= tuning.Attention.FEW_QUERIES and is_contiguous:
-        parts = ceil_div(keys, decode.KEYS)
-        partials = plan.temporary((items * parts * queries, planned(decode.partial_size(width, wide))), wide)
-        few = decode.Decode(job, group, partials.data)
-        plan.run(decode.attend_by_parts, few, items // group * parts, cycles)
-        plan.run(decode.merge_parts, decode.Merging(few), items * queries, partials.size // 4)
+    is_decoding = queries <= tuning.Attention.FEW_QUERIES and is_contiguous
+    blocks = items * ceil_div(queries, flash.block_queries(wide))
+    part = decode.KEYS if is_decoding else _part_of_keys(keys, blocks)
+    parts = ceil_div(keys, part)
+    is_merged = is_decoding or parts > 1
+    partials = Operand.null(wide)
+    if is_merged:
+        partials = plan.temporary((items * parts * queries, planned(partial_size(width, wide))), wide)
+    if is_decoding:
+        plan.run(decode.attend_by_parts, decode.Decode(job, group, partials.data), items // group * parts, cycles)
     else:
-        units = items * ceil_div(queries, flash.block_queries(wide))
-        plan.run(flash.attend, flash.Flash(job), units, cycles + tuning.Attention.CYCLES_PER_UNIT * units)
+        cycles += tuning.Attention.CYCLES_PER_UNIT * blocks * parts
+        plan.run(flash.attend, flash.Flash(job, part, partials.data), blocks * parts, cycles)
+    if is_merged:
+        merging = Merging(job, parts, group if is_decoding else 1, partials.data)
+        plan.run(merge_parts, merging, items * queries, partials.size // 4)
     return y
 
 

@@ -1,18 +1,22 @@
 """Laying out arrays as the rows or columns that a norm or a softmax runs along."""
 
 import math
+from typing import Any
 
 from fastnorm._ops.common.copy_plan import contiguous, dense, untransposed
 from fastnorm._ops.common.layout_plan import walk_of
-from fastnorm._ops.common.lines import BAND
+from fastnorm._ops.common.lines import BAND, part_length
 from fastnorm._ops.common.rows import Rows
 from fastnorm._ops.common.sites import Grid, Planes, column_lanes
+from fastnorm._ops.common.split_row import MOST_VALUES, Rounds
 from fastnorm._plan.operand import Operand, Shape
 from fastnorm._plan.plan import Plan, memory_cycles, planned, streams
 from fastnorm._plan.size import choose, larger
 from fastnorm._runtime import tuning
+from fastnorm._simd.element import FLOAT64
+from fastnorm._simd.function import Kernel
 from fastnorm._simd.memory import Pointer
-from fastnorm._simd.value import ceil_div
+from fastnorm._simd.value import ceil_div, round_up
 
 
 class Layout:
@@ -73,7 +77,29 @@ class Layout:
             ahead = choose(is_crowding, 0, planned(ahead))
         return Grid(self.count, self._width, self.lines if self._height > 1 else None, ahead)
 
-    def cycles(self, per_10_elements: int) -> int:
+    def _cycles(self, per_10_elements: int) -> int:
         gathers = any(source.step != 1 for source in self._inputs)
         work = self.lines * self.count * (per_10_elements + 10 * gathers) // 10
         return larger(memory_cycles(self._bytes), work) + self.units * tuning.Lines.CYCLES_PER_UNIT
+
+    def _rounds(self, reductions: int, units: int, cycles: int) -> Rounds | None:
+        """If the units are too few for the team, and the rows long enough to split."""
+        is_long = cycles // self.lines >= (1 + reductions) * tuning.Lines.CYCLES_PER_ROUND
+        team = self._plan.team(cycles)
+        is_idle = 100 * units < (100 - tuning.Lines.IDLE_PERCENT) * round_up(units, team)
+        if self._width or not (is_long & is_idle) or any(source.step != 1 for source in self._inputs):
+            return None
+        parts = ceil_div(self.count, planned(part_length(self.count)))
+        memo = self._plan.temporary((self.lines, reductions, 1 + parts, MOST_VALUES), FLOAT64)
+        return Rounds(0, reductions, parts, memo.data)
+
+    def run(self, kernel: Kernel, job: Any, cycles_per_10: int, reductions: int, units: int | None = None) -> None:
+        """Launch a kernel that makes at most this many reductions of a line. Its job has this layout's `grid`."""
+        cycles, units = self._cycles(cycles_per_10), self.units if units is None else units
+        rounds = self._rounds(reductions, units, cycles)
+        if rounds is None:
+            self._plan.run(kernel, job, units, cycles)
+            return
+        for current in range(reductions + 1):
+            grid = Grid(self.count, rounds=rounds._replace(current=current))
+            self._plan.run(kernel, job._replace(grid=grid), units * rounds.parts, cycles)

@@ -5,14 +5,14 @@ each line. Code written on `Value`s serves all three.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from fastnorm._runtime import tuning
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, cases, loop
 from fastnorm._simd.memory import Pointer, Span, output_spans, spans
 from fastnorm._simd.shuffle import fold, fold_each, from_lanes, widened
-from fastnorm._simd.value import F64, Bool, Int, Kind, Value, Var, constant, lanes_of, maximum, pairwise
+from fastnorm._simd.value import F64, Bool, Int, Kind, Value, Var, ceil_div, constant, lanes_of, maximum, pairwise
 
 BAND = 4  # rows, whose folded sums make one short vector
 _LOWEST = float("-inf")
@@ -93,50 +93,69 @@ def _add(places: Places, chains: Sequence[Sequence[Var]], terms: Terms) -> None:
             chain.set(place.span.keep(total, chain))
 
 
+def part_length(length: Int) -> Int:
+    """A row's sums are made in parts of this length, whether one thread makes them or many."""
+    return tuning.Lines.PART * ceil_div(length, tuning.Lines.PART * tuning.Lines.MOST_PARTS)
+
+
 class Row(NamedTuple):
     """`length` contiguous elements."""
 
     length: Int
     kind: Kind
-    registers: int = 1  # of one place, in `sums`
 
     @property
     def statistic(self) -> Span | int:
         """The index of this line's statistics."""
         return 0
 
-    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]:
-        data = out.members[0]
-        registers = data.element.wide.size // data.element.size  # narrowing two at once saves shuffles
-        for span in output_spans(
-            data, self.length, registers * lanes_of(self.kind), streaming, tuning.Lines.UNROLL // registers
-        ):
-            yield [Place(span)]
+    @property
+    def written(self) -> tuple[Int, Int]:
+        """The first element that `sweep` visits, and their number."""
+        return 0, self.length
 
-    def sums(self, many: int, terms: Terms) -> list[Value]:
-        """Float64 sums, in an order that depends on the length alone."""
-        lanes, unroll = (
-            self.registers * lanes_of(self.kind),
-            (tuning.Lines.UNROLL if many < 3 else tuning.Lines.UNROLL // 2) // self.registers,
-        )
+    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]:
+        return sweep_range(out, *self.written, self.kind, streaming)
+
+    def part_sums(self, first: Int, count: Int, many: int, terms: Terms, registers: int) -> list[Value]:
+        lanes, unroll = registers * lanes_of(self.kind), tuning.Lines.UNROLL // (1 if many < 3 else 2) // registers
         totals = _zeros(many, F64, lanes_of(F64))
-        for first, count in blocks(0, self.length, tuning.Lines.CHAIN * unroll * lanes):
+        for start, length in blocks(first, first + count, tuning.Lines.CHAIN * unroll * lanes):
             chains = [_zeros(many, self.kind, lanes) for _ in range(unroll)]
-            for span in spans(count, lanes, unroll, first):
+            for span in spans(length, lanes, unroll, start):
                 _add([Place(span)], [chains[span.turn]], terms)
-            for total, parts in zip(totals, zip(*chains, strict=True), strict=True):
-                total += widened(pairwise(parts), F64)
+            for total, turns in zip(totals, zip(*chains, strict=True), strict=True):
+                total += widened(pairwise(turns), F64)
         return [fold(total) for total in totals]
 
-    def largest(self, cells: Cells) -> Value:
-        """Leaving out NaN."""
+    def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]:
+        """Float64 sums, in an order that depends on the length alone. A place has this many `registers`."""
+        totals = [Var(constant(-0.0, F64)) for _ in range(many)]
+        for first, count in blocks(0, self.length, part_length(self.length)):
+            for total, partial in zip(totals, self.part_sums(first, count, many, terms, registers), strict=True):
+                total += partial
+        return [total.get() for total in totals]
+
+    def part_largest(self, first: Int, count: Int, cells: Cells) -> Value:
         peaks = [Var(constant(_LOWEST, self.kind, lanes_of(self.kind))) for _ in range(tuning.Lines.UNROLL)]
-        for span in spans(self.length, lanes_of(self.kind), tuning.Lines.UNROLL):
+        for span in spans(count, lanes_of(self.kind), tuning.Lines.UNROLL, first):
             peaks[span.turn].set(maximum(peaks[span.turn], span.keep(cells.read(Place(span)), _LOWEST)))
         return fold(pairwise(peaks, maximum), maximum)
 
+    def largest(self, cells: Cells) -> Value:
+        """Leaving out NaN."""
+        return self.part_largest(0, self.length, cells)
+
     def first(self, cells: Cells) -> Value:
         return cells.members[0][0]
+
+
+def sweep_range(out: Cells, first: Int, count: Int, kind: Kind, streaming: Int) -> Iterator[Places]:
+    data = out.members[0]
+    registers = data.element.wide.size // data.element.size  # narrowing two at once saves shuffles
+    unroll = tuning.Lines.UNROLL // registers
+    for span in output_spans(data + first, count, registers * lanes_of(kind), streaming, unroll):
+        yield [Place(span.moved(first))]
 
 
 class Band(NamedTuple):
@@ -157,7 +176,7 @@ class Band(NamedTuple):
         for span in spans(count, lanes_of(self.kind), start=first):
             yield [Place(span, member=member) for member in range(BAND)]
 
-    def sums(self, many: int, terms: Terms) -> list[Value]:
+    def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]:
         lanes, totals = lanes_of(self.kind), _zeros(many, F64, BAND)
         for first, count in blocks(0, self.length, tuning.Lines.CHAIN * lanes):
             chains = [_zeros(many, self.kind, lanes) for _ in range(BAND)]
@@ -194,7 +213,7 @@ class Columns(NamedTuple):
             for row in loop(start, stop):
                 yield [Place(Span(0, span.lanes) if whole else span, row)]
 
-    def sums(self, many: int, terms: Terms) -> list[Value]:
+    def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]:
         totals = _zeros(many, F64, self.statistic.lanes)
         for first, count in blocks(0, self.length, tuning.Lines.CHAIN):
             chains = _zeros(many, self.kind, self.statistic.lanes)
@@ -214,4 +233,14 @@ class Columns(NamedTuple):
         return cells.members[0][self.statistic]
 
 
-Line: TypeAlias = Row | Band | Columns
+class Line(Protocol):
+    @property
+    def length(self) -> Int: ...
+    @property
+    def kind(self) -> Kind: ...
+    @property
+    def statistic(self) -> Span | int: ...
+    def sweep(self, out: Cells, streaming: Int = 0) -> Iterator[Places]: ...
+    def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]: ...
+    def largest(self, cells: Cells) -> Value: ...
+    def first(self, cells: Cells) -> Value: ...

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastnorm._ops.common.lines import BAND, Band, Cells, Columns, Line, Row
-from fastnorm._ops.common.rows import Rows, Walk, fill, gather
+from fastnorm._ops.common.rows import Rows, Walk, fill, gather, pieces
+from fastnorm._ops.common.split_row import Rounds, SplitRow
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, Span
@@ -48,7 +49,7 @@ class Site(NamedTuple):
         if isinstance(line, Columns):
             return Cells([out + (self.outer * line.length * self.width + self.column)], self.width)
         first = out + self.outer * line.length
-        if isinstance(line, Row) or self.spare is None:
+        if not isinstance(line, Band) or self.spare is None:
             return Cells([first])
         return Cells(
             [(first + i * line.length).where(i < line.real, self.spare.view(out.element)) for i in range(BAND)]
@@ -59,12 +60,21 @@ class Site(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """How an array divides into lines. A unit is a row, a band of rows, or one vector of a plane's columns."""
+    """How an array divides into lines. A unit is a row, a part of one, a band of rows, or a vector of columns."""
 
     length: Int
     width: Int | None = None  # of a plane, for columns
     rows: Int | None = None  # their number, for bands
     ahead: Int = 0  # from an element to its like in the next unit, for prefetching; 0 for none
+    rounds: Rounds | None = None  # for split rows, which are contiguous
+
+    def outers(self, start: Int, stop: Int) -> Iterator[tuple[Value, tuple[Value, Value] | None]]:
+        """Each unit; or if rows are split, each index above the parts, with its first part and their number."""
+        if self.rounds is None:
+            return ((unit, None) for unit in loop(start, stop))
+        return (
+            (row, (first, count)) for row, first, count in pieces(start, stop, self.rounds.parts, self.rounds.parts)
+        )
 
     def scratch(self, *inputs: Rows | Planes | None) -> list[Buffer]:
         """For `Sites`: the spare lines of a band, then room to gather each input."""
@@ -82,11 +92,18 @@ class Sites:
         self._kind = next(filter(None, inputs)).data.element.kind
 
     def __call__(self, start: Int, stop: Int) -> Iterator[Site]:
-        for unit in loop(start, stop):
-            if self._grid.width is not None:
-                yield self._columns(unit, self._grid.width)
-            else:
-                yield self._row(unit) if self._grid.rows is None else self._band(unit, self._grid.rows)
+        for index, parts in self._grid.outers(start, stop):
+            yield self.at(index, parts)
+
+    def at(self, unit: Value, parts: tuple[Value, Value] | None = None) -> Site:
+        if self._grid.width is not None:
+            return self._columns(unit, self._grid.width)
+        if self._grid.rows is not None:
+            return self._band(unit, self._grid.rows)
+        site = self._row(unit)
+        if self._grid.rounds and parts:
+            return site._replace(line=SplitRow.of(Row(self._grid.length, self._kind), unit, self._grid.rounds, parts))
+        return site
 
     def _each_input(self, find: Callable[[Any, Pointer], Cells]) -> list[Cells | None]:
         buffers = iter(self._buffers)

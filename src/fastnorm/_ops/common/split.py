@@ -13,7 +13,7 @@ SHRINK = 2.0**-64  # a sum that overflows on its way is tried once more on terms
 class Merge(NamedTuple):
     partials: Pointer  # (part, element)
     parts: Int
-    size: Int
+    stride: Int
     divisor: Int
     shrinkage: Int  # what the partial sums have been divided by already
     out: Pointer
@@ -25,7 +25,7 @@ def merge(job: Merge, start: Value, stop: Value) -> None:
     def add_up(span: Span, factor: float) -> Value:
         total = Var(job.partials[span].to(F64) * factor)
         for part in loop(1, job.parts):
-            total += job.partials[span.moved(part * job.size)].to(F64) * factor
+            total += job.partials[span.moved(part * job.stride)].to(F64) * factor
         with when(divisor * factor != 1):
             total.set(total / (divisor * factor))
         return total.get()

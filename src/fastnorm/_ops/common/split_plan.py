@@ -24,9 +24,9 @@ class SplitSum:
         self._plan = plan
         self._pending: list[tuple[Operand, Operand]] = []
 
-    def partials(self, out: Operand, element: Element, further: int = 0) -> Operand:
+    def partials(self, out: Operand, element: Element, further: int = 0, stride: int | None = None) -> Operand:
         """Room for each part's sums of a contiguous `out`, and for those of some `further` parts."""
-        partials = self._plan.temporary((self.parts + further, out.size), element)
+        partials = self._plan.temporary((self.parts + further, out.size if stride is None else stride), element)
         self._pending.append((partials, out))
         return partials
 
@@ -36,5 +36,5 @@ class SplitSum:
 
     def merge(self, divisor: int = 1, shrinkage: int = 1) -> None:
         for partials, out in self._pending:
-            job = Merge(partials.data, partials.shape[0], out.size, divisor, shrinkage, out.data)
+            job = Merge(partials.data, partials.shape[0], partials.shape[1], divisor, shrinkage, out.data)
             self._plan.run(merge, job, out.size, partials.size // 2, tuning.Copies.ALIGN)

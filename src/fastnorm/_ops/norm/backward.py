@@ -3,7 +3,8 @@
     h = (z - mean) * rstd        g = dy * weight        t = rstd * (g - h * mean(g * h))
     dz = t - mean(t), or t for RMS        dweight = sum(dy * h)        dbias = sum(dy)
 
-A unit is a part of the grid's units, which leaves its own float64 sums of dweight and dbias.
+A unit is a part of the grid's units, which leaves its own sums of dweight and dbias. If rows are split, it is also
+cut along them.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.lines import Band, Cells, Places
 from fastnorm._ops.common.rows import Rows, fill
 from fastnorm._ops.common.sites import Grid, Planes, Site, Sites
+from fastnorm._ops.common.split_row import elements_of, skip_to_last_reduction
 from fastnorm._ops.norm.statistics import Formula, Source, Standardiser, given, measure
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import Merged, blocks, cases, first_true, loop, when
@@ -34,13 +36,13 @@ class Backward(NamedTuple):
     rstd: Pointer  # null asks for both statistics to be measured
     dx: Pointer
     dgx: Pointer | None
-    dweight: Pointer  # like dbias, a row for each part
+    dweight: Pointer  # like dbias, a padded row for each part: float64 if it is flushed, else the working type
     dbias: Pointer
     streaming: Int
-    has_sums: Int
+    flushes: Int
 
     def scratch(self) -> list[Buffer]:
-        sums = Buffer(self.weight.element, padded(self.grid.length, self.weight.element), self.has_sums != 0)
+        sums = Buffer(self.weight.element, padded(self.grid.length, self.weight.element), self.flushes != 0)
         return [sums, sums, *self.grid.scratch(self.x, self.gx, self.dy)]
 
 
@@ -85,6 +87,7 @@ def _project(job: Backward, line: _Line, dweight: Pointer, dbias: Pointer) -> tu
             updated.append([fma(g, h, slope), rest[0] + g, rest[1] + h] if centred else [fma(g, h, slope)])
         return updated
 
+    skip_to_last_reduction(source.line)
     slope, *rest = (total / source.length for total in source.line.sums(3 if centred else 1, terms))
     level = rest[0] - rest[1] * slope if centred else constant(0, F64)
     return level.to(kind), slope.to(kind)
@@ -147,20 +150,24 @@ def _flush(totals: Pointer, sums: Pointer, count: Int, is_first: Value) -> None:
         totals[span] = sums[span].to(F64) + select(is_first, constant(0, F64), totals[span])
 
 
-def differentiate(
-    job: Backward, start: Value, stop: Value, dweight: Pointer, dbias: Pointer, *scratch: Pointer
-) -> None:
-    length = job.grid.length
-    sites = Sites(job.grid, (job.x, job.gx, job.dy), scratch)
-    for part in loop(start, stop):
-        begin = part * job.part
+def differentiate(job: Backward, start: Value, stop: Value, *scratch: Pointer) -> None:
+    length, wide, rounds = job.grid.length, job.weight.element, job.grid.rounds
+    sites, flushes = Sites(job.grid, (job.x, job.gx, job.dy), scratch[2:]), job.flushes != 0
+    for part, row_parts in job.grid.outers(start, stop):
+        begin, at = part * job.part, part * padded(length, wide)
+        column, columns = elements_of(length, *row_parts) if row_parts else (0, length)
+        is_summing = rounds is None or rounds.current == rounds.last - 1
+        gradients = [
+            (totals.present & is_summing, totals + at, buffer.where(flushes, totals.view(wide) + at))
+            for totals, buffer in zip((job.dweight, job.dbias), scratch[:2], strict=True)
+        ]
         for first, count in blocks(begin, minimum(begin + job.part, job.units), tuning.Norm.UNITS_PER_FLUSH):
-            for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
-                with when(totals.present):
-                    fill(sums, length)
-            for site in sites(first, first + count):
-                _differentiate_site(job, site, dweight, dbias)
-            for totals, sums in (job.dweight, dweight), (job.dbias, dbias):
-                with when(totals.present):
-                    _flush(totals + part * length, sums, length, first == begin)
+            for is_wanted, _, sums in gradients:
+                with when(is_wanted):
+                    fill(sums + column, columns)
+            for unit in loop(first, first + count):
+                _differentiate_site(job, sites.at(unit, row_parts), *(sums for _, _, sums in gradients))
+            for is_wanted, totals, sums in gradients:
+                with when(is_wanted & flushes):
+                    _flush(totals + column, sums + column, columns, first == begin)
     finish_streaming(job.streaming)

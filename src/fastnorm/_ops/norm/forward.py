@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Cells, Place, Places, Row
-from fastnorm._ops.common.rows import Rows
+from fastnorm._ops.common.lines import Cells, Places, Row, sweep_range
+from fastnorm._ops.common.rows import Rows, pieces
 from fastnorm._ops.common.sites import Grid, Planes, Site, Sites
+from fastnorm._ops.common.split_row import SplitRow, before_reductions
 from fastnorm._ops.norm.statistics import Formula, Source, Standardiser, measure
-from fastnorm._simd.control import first_true, loop, when
+from fastnorm._simd.control import first_true, when
 from fastnorm._simd.memory import Pointer, finish_streaming
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.value import Int, Value, as_value, fma
@@ -40,7 +41,7 @@ class Forward(NamedTuple):
 
 def _summed(job: Forward, site: Site, total: Cells) -> Source:
     x, gx = filter(None, site.inputs)
-    for places in site.line.sweep(total):
+    for places in before_reductions(site.line).sweep(total):
         for place in places:
             total.write(place, x.read(place) + gx.read(place).to(site.line.kind))
     return Source(site.line, total, None, job.formula)
@@ -58,11 +59,13 @@ def _write(job: Forward, site: Site, source: Source, y: Cells, standardiser: Sta
             write_places(places, job.weight.get(places[0].parameter, 1.0), job.bias.get(places[0].parameter, -0.0))
         return
     groups, each, size = job.channels
-    for channel in loop(each):
+    assert isinstance(site.line, Row | SplitRow)
+    first, count = site.line.written
+    for channel, start, length in pieces(first, first + count, size, size):
         index = site.outer % groups * each + channel
         weight, bias = job.weight.get(index, 1.0), job.bias.get(index, -0.0)
-        for (place,) in Row(size, site.line.kind).sweep(Cells([y.members[0] + channel * size]), job.streaming):
-            write_places([Place(place.span.moved(channel * size))], weight, bias)
+        for places in sweep_range(y, channel * size + start, length, site.line.kind, job.streaming):
+            write_places(places, weight, bias)
 
 
 def normalise(job: Forward, start: Value, stop: Value, *scratch: Pointer) -> None:

@@ -11,7 +11,7 @@ from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.norm import backward, forward
 from fastnorm._ops.norm.backward import Backward
 from fastnorm._ops.norm.forward import Channels, Forward
-from fastnorm._ops.norm.statistics import Formula
+from fastnorm._ops.norm.statistics import Formula, most_reductions
 from fastnorm._plan.arguments import axes_of, finite
 from fastnorm._plan.operand import Operand, Shape, absent, check_like
 from fastnorm._plan.plan import Plan, streams
@@ -19,8 +19,7 @@ from fastnorm._plan.roles import Input, OptionalInput, Output
 from fastnorm._plan.size import larger, smaller
 from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import Pointer
-from fastnorm._simd.value import ceil_div
+from fastnorm._simd.memory import Pointer, padded
 
 _NO_STATISTIC = absent(FLOAT64)
 
@@ -48,7 +47,8 @@ def _run_forward(
 ) -> None:
     weight, bias = (parameter(plan, operand, y.element) for operand in affine)
     job = Forward(layout.grid, formula, *sources, weight, bias, y, *statistics, streams(layout.nbytes), **extras)
-    plan.run(forward.normalise, job, layout.units, layout.cycles(tuning.Norm.FORWARD_CYCLES_PER_10))
+    reductions = most_reductions(has_gx=job.gx is not None and job.total is None)
+    layout.run(forward.normalise, job, tuning.Norm.FORWARD_CYCLES_PER_10, reductions)
 
 
 def plan_norm(
@@ -133,9 +133,10 @@ def plan_group_norm(
     return y
 
 
-def _most_parts(lines: int) -> int:
-    """Each leaves a float64 row of dweight and dbias, which must stay small beside the input."""
-    return larger(smaller(lines // 8, 2), smaller(lines // 16, 4), lines // 64)
+def _most_parts(lines: int, elements: int) -> int:
+    """Each leaves a row of dweight and dbias, which must stay small beside the input unless many threads need more."""
+    for_many = smaller(lines // tuning.Norm.PART_LINES, elements // tuning.Norm.PART_ELEMENTS)
+    return larger(smaller(lines // 8, 2), smaller(lines // 16, 4), lines // 64, for_many)
 
 
 def plan_norm_backward(
@@ -184,9 +185,12 @@ def plan_norm_backward(
         statistics = [given or missing for given in statistics]
 
     has_sums = bool(dweight or dbias)
-    split = SplitSum(plan, layout.units, _most_parts(layout.lines))
+    split = SplitSum(plan, layout.units, _most_parts(layout.lines, x.size))
+    flushes = has_sums and split.part > tuning.Norm.UNITS_PER_FLUSH
+    element, stride = FLOAT64 if flushes else x.element.wide, padded(layout.count, x.element.wide)
     partials = [
-        split.partials(dense(plan, total), FLOAT64).data if total else _NO_STATISTIC for total in (dweight, dbias)
+        split.partials(dense(plan, total), element, stride=stride).retyped(FLOAT64).data if total else _NO_STATISTIC
+        for total in (dweight, dbias)
     ]
     dy_source = layout.input(dy)
     dx_out = layout.output(dx, dy, x, gx) if dx else absent(x.element)
@@ -207,9 +211,10 @@ def plan_norm_backward(
         dweight=partials[0],
         dbias=partials[1],
         streaming=streams(layout.nbytes) if dx else 0,
-        has_sums=int(has_sums),
+        flushes=int(flushes),
     )
-    cycles = layout.cycles(tuning.Norm.BACKWARD_CYCLES_PER_10)
-    plan.run(backward.differentiate, job, ceil_div(layout.units, job.part), cycles)
+    reductions = most_reductions(has_gx=gx is not None, is_given=statistics[1] is not None) + 1
+    units = split.parts if has_sums else layout.units
+    layout.run(backward.differentiate, job, tuning.Norm.BACKWARD_CYCLES_PER_10, reductions, units)
     split.merge()
     return results

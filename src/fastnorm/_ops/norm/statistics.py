@@ -35,6 +35,11 @@ _NEAR = 0.5
 _CENTRINGS = 3
 
 
+def most_reductions(has_gx: bool, is_given: bool = False) -> int:
+    """Of a line, in `measure` or in `given`."""
+    return 2 * has_gx + (0 if is_given else 2 + _CENTRINGS)
+
+
 class Formula(NamedTuple):
     centred: bool
     alpha: Float

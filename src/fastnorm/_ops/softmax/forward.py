@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Cells, Line, Places, Row
+from fastnorm._ops.common.lines import Cells, Line, Places
 from fastnorm._ops.common.rows import Rows
 from fastnorm._ops.common.sites import Grid, Planes, Sites
 from fastnorm._simd.element import LARGEST
@@ -12,6 +12,8 @@ from fastnorm._simd.memory import Pointer
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import join, split
 from fastnorm._simd.value import Int, Value, maximum, select
+
+REDUCTIONS = 2  # of a line: its peak and its total
 
 
 class Softmax(NamedTuple):
@@ -49,7 +51,7 @@ def exponentiate(line: Line, x: Cells, out: Cells | None, ahead: Int | None = No
                 out.write(place, power)
         return [[total + power] for (total,), power in zip(sums, powers, strict=True)]
 
-    return peak, (line._replace(registers=4) if isinstance(line, Row) else line).sums(1, terms)[0]
+    return peak, line.sums(1, terms, registers=4)[0]
 
 
 def softmax(job: Softmax, start: Value, stop: Value, *scratch: Pointer) -> None:

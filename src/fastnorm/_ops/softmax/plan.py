@@ -18,5 +18,5 @@ def plan_softmax(plan: Plan, x: Input, out: Output, *, axis: Any) -> Operand:
         source, results = layout.input(x), layout.output(y, x)
         layout.prefetched_bytes = target.L2_BYTES  # the exponential leaves time to read from that cache
         job = forward.Softmax(layout.grid, source, results)
-        plan.run(forward.softmax, job, layout.units, layout.cycles(tuning.Elementwise.CYCLES_PER_10))
+        layout.run(forward.softmax, job, tuning.Elementwise.CYCLES_PER_10, forward.REDUCTIONS)
     return y
