@@ -1,0 +1,199 @@
+"""Twins of the norms."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.reference._common import Array, Ints, affine, quiet, sorted_axes, wide
+from fastnorm.reference._reduce import mean, sum
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "deep_norm",
+    "deep_norm_backward",
+    "group_norm",
+    "layer_norm",
+    "layer_norm_backward",
+    "rms_norm",
+    "rms_norm_backward",
+]
+
+
+def _standardise(x: Array, axes: tuple[int, ...], eps: float, centre: bool) -> tuple[Array, Array, Array]:
+    """``h = (x - mean) * rstd``, `mean` and `rstd`. The mean counts as 0 unless `centre`."""
+    # Measured in a power of two near its largest value, a row has squares that neither overflow nor vanish.
+    unit = np.ldexp(0.5, np.frexp(np.abs(x).max(axes, keepdims=True, initial=0))[1])
+    d, middle = x / unit, np.zeros_like(unit)
+    if centre:
+        for _ in range(2):  # the second pass removes the rounding error of the first mean
+            shift = mean(d, axes, keepdims=True)
+            d, middle = d - shift, middle + shift
+    spread = np.sqrt(mean(d * d, axes, keepdims=True))
+    return d / np.hypot(spread, math.sqrt(eps) / unit), middle * unit, 1 / np.hypot(spread * unit, math.sqrt(eps))
+
+
+@quiet
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Ints = -1,
+    eps: float = 1e-5,
+    return_stats: bool = False,
+) -> Any:
+    """``(x - mean) / sqrt(variance + eps) * weight + bias``; with `return_stats`, ``(y, mean, rstd)``."""
+    axes = sorted_axes(axis, np.ndim(x))
+    h, middle, rstd = _standardise(wide(x), axes, eps, centre=True)
+    y = affine(h, weight, bias, axes)
+    return (y, middle, rstd) if return_stats else y
+
+
+@quiet
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Ints = -1,
+    eps: float = 1e-5,
+    return_stats: bool = False,
+) -> Any:
+    """``x / sqrt(mean(x * x) + eps) * weight + bias``; with `return_stats`, ``(y, rstd)``."""
+    axes = sorted_axes(axis, np.ndim(x))
+    h, _, rstd = _standardise(wide(x), axes, eps, centre=False)
+    y = affine(h, weight, bias, axes)
+    return (y, rstd) if return_stats else y
+
+
+@quiet
+def deep_norm(
+    x: ArrayLike,
+    gx: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    alpha: float,
+    axis: Ints = -1,
+    eps: float = 1e-6,
+    return_stats: bool = False,
+) -> Any:
+    """``layer_norm(alpha * x + gx)``."""
+    return layer_norm(alpha * wide(x) + wide(gx), weight, bias, axis=axis, eps=eps, return_stats=return_stats)
+
+
+@quiet
+def _norm_backward(
+    dy: Array,
+    x: Array,
+    weight: ArrayLike | None,
+    given_mean: ArrayLike | None,
+    given_rstd: ArrayLike | None,
+    axis: Ints,
+    eps: float,
+    centre: bool,
+) -> tuple[Array, Array, Array]:
+    axes = sorted_axes(axis, x.ndim)
+    h, middle, rstd = _standardise(x, axes, eps, centre)
+    if given_mean is not None or given_rstd is not None:
+        middle = middle if given_mean is None else wide(given_mean).reshape(middle.shape)
+        rstd = rstd if given_rstd is None else wide(given_rstd).reshape(rstd.shape)
+        h = (x - middle) * rstd
+    g = affine(dy, weight, None, axes)
+    t = rstd * (g - h * mean(g * h, axes, keepdims=True))
+    dx = t - mean(t, axes, keepdims=True) if centre else t
+    rows = [i for i in range(x.ndim) if i not in axes]
+    shape = [x.shape[i] for i in axes] if weight is None else np.shape(weight)
+    return dx, sum(dy * h, rows).reshape(shape), sum(dy, rows).reshape(shape)
+
+
+def layer_norm_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    mean: ArrayLike | None = None,
+    rstd: ArrayLike | None = None,
+    axis: Ints = -1,
+    eps: float = 1e-5,
+) -> tuple[Array, Array, Array]:
+    """``(dx, dweight, dbias)``. Statistics that are given are taken as they are."""
+    return _norm_backward(wide(dy), wide(x), weight, mean, rstd, axis, eps, centre=True)
+
+
+def rms_norm_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    rstd: ArrayLike | None = None,
+    axis: Ints = -1,
+    eps: float = 1e-5,
+) -> tuple[Array, Array, Array]:
+    """``(dx, dweight, dbias)``. A given `rstd` is taken as it is."""
+    return _norm_backward(wide(dy), wide(x), weight, None, rstd, axis, eps, centre=False)
+
+
+@quiet
+def deep_norm_backward(
+    dy: ArrayLike,
+    x: ArrayLike,
+    gx: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    alpha: float,
+    mean: ArrayLike | None = None,
+    rstd: ArrayLike | None = None,
+    axis: Ints = -1,
+    eps: float = 1e-6,
+) -> tuple[Array, Array, Array, Array]:
+    """``(dx, dgx, dweight, dbias)``."""
+    total = alpha * wide(x) + wide(gx)
+    dgx, dweight, dbias = layer_norm_backward(dy, total, weight, mean=mean, rstd=rstd, axis=axis, eps=eps)
+    return alpha * dgx, dgx, dweight, dbias
+
+
+@quiet
+def _rounded_sum(x: ArrayLike, residual: ArrayLike) -> Array:
+    """The sum as `x`'s type stores it, so that a fused norm equals the two steps taken apart."""
+    total, dtype = wide(x) + wide(residual), np.asarray(x).dtype
+    return total if dtype.kind in "biu" else wide(total.astype(dtype))
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+) -> tuple[Array, Array]:
+    """``(layer_norm(total), total)``, where `total` is ``x + residual`` rounded to `x`'s type."""
+    total = _rounded_sum(x, residual)
+    return layer_norm(total, weight, bias, eps=eps), total
+
+
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+) -> tuple[Array, Array]:
+    """``(rms_norm(total), total)``, where `total` is ``x + residual`` rounded to `x`'s type."""
+    total = _rounded_sum(x, residual)
+    return rms_norm(total, weight, bias, eps=eps), total
+
+
+@quiet
+def group_norm(
+    x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> Array:
+    """A layer norm over each group of channels of ``(N, C, ...)``, then a weight and a bias for each channel."""
+    shape = np.shape(x)
+    h = layer_norm(wide(x).reshape(shape[0], groups, math.prod(shape[1:]) // groups), eps=eps)
+    return affine(h.reshape(shape), weight, bias, [1])
