@@ -5,12 +5,12 @@ from importlib.metadata import entry_points
 import numpy as np
 import pytest
 from calls import OPERATIONS
+from fastnorm._cli.demo_cases import CASES
 from processes import run_python
 
 import fastnorm
 from fastnorm import reference
 from fastnorm.__main__ import main
-from fastnorm._cli.demo_cases import CASES
 
 
 def exit_status(arguments):

@@ -1,18 +1,17 @@
-"""Attention, and the rotary embedding that feeds it."""
+"""Attention, on both of its paths."""
 
 import itertools
 
 import numpy as np
 import pytest
 from numpy import inf, nan
-from support import EVERY_TAIL, assert_close, assert_exact, bf16, cast, each_dtype, f16, f32, f64, integers, normal
+from support import EVERY_TAIL, assert_close, assert_exact, bf16, cast, each_dtype, f16, f32, f64, normal
 
 import fastnorm as fn
 from fastnorm import reference as ref
 
 # A few queries have a path of their own; many go through the tiles.
 each_path = pytest.mark.parametrize("queries", [1, 3, 37])
-each_pairing = pytest.mark.parametrize("interleaved", [False, True])
 
 
 def draw(rng, queries, keys, dtype=f32, *, heads=(2, 2), width=16, value_width=None, batch=()):
@@ -175,30 +174,3 @@ def test_split_heads_against_a_slice_of_a_cache(rng, queries):
 def test_no_queries(rng):
     for qkv in draw(rng, 0, 5), draw(rng, 3, 5, batch=(0,)):
         assert_exact(fn.attention(*qkv), qkv[0], f32)
-
-
-@pytest.mark.every_kernel
-@each_pairing
-@each_dtype
-def test_rope_at_every_width(rng, interleaved, dtype):
-    for half in range(67):
-        x, (cos, sin) = normal(rng, (2, 3, 2 * half), dtype), normal(rng, (2, 3, half), dtype)
-        got, want = (m.rope(x, cos, sin, interleaved=interleaved) for m in (fn, ref))
-        assert_close(got, want, dtype, ulps=4, note=half)
-
-
-@each_pairing
-@pytest.mark.parametrize("shape", [(9,), (5, 1), (5, 9), (2, 1, 5, 9), (3, 1, 9), (2, 3, 5, 9)])
-@pytest.mark.parametrize(("dtype", "table_type"), [(f32, f32), (bf16, f32), (f32, f64)])
-def test_rope_tables_broadcast_over_split_heads(rng, interleaved, shape, dtype, table_type):
-    x, (cos, sin) = integers(rng, (2, 5, 3, 18), dtype).swapaxes(1, 2), integers(rng, (2, *shape), table_type)
-    assert_exact(fn.rope(x, cos, sin, interleaved=interleaved), ref.rope(x, cos, sin, interleaved=interleaved), dtype)
-
-
-@each_pairing
-def test_rope_in_place_keeps_nan_in_its_pair(rng, interleaved):
-    x, (cos, sin) = integers(rng, (3, 5, 70)), integers(rng, (2, 5, 35))
-    x[1, 2, 69] = nan
-    expected = ref.rope(x, cos, sin, interleaved=interleaved)
-    assert np.isnan(expected).sum() == 2
-    assert_exact(fn.rope(x, cos, sin, interleaved=interleaved, out=x), expected, f32)
