@@ -11,18 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import fastnorm
+from fastnorm._ops.families import FAMILIES
 
 PAGE = Path(__file__).with_name("api.md")
 
-GROUPS = {
-    "Norms": "layer_norm rms_norm deep_norm layer_norm_backward rms_norm_backward deep_norm_backward",
-    "Matrix products": "matmul matmul_backward linear pack_weight PackedWeight",
-    "Convolutions": "conv3d conv3d_backward conv_transpose3d conv_transpose3d_backward",
-    "Dropout and masks": "dropout dropout_backward pack_mask unpack_mask",
-    "Reductions": "sum mean broadcast_to sum_backward mean_backward broadcast_to_backward",
-    "Inference": "softmax gelu silu swiglu add_layer_norm add_rms_norm group_norm rope attention",
-    "Runtime": "get_num_threads set_num_threads num_threads warmup show_config",
-}
 MODULES = {"reference": False, "torch": True, "onnx": False}  # whether to list its members
 
 _INTRODUCTION = """\
@@ -91,11 +83,22 @@ def _module(name: str, with_members: bool) -> Iterator[str]:
             yield from _docstring(ast.get_docstring(node))
 
 
+def _groups() -> dict[str, list[str]]:
+    """Return the public names under the title of the family folder that the package imports them from."""
+    groups = {title: [] for title in (*FAMILIES.values(), "Runtime")}
+    for node in ast.parse(inspect.getsource(fastnorm)).body:
+        if isinstance(node, ast.ImportFrom):
+            folder = node.module.removeprefix("fastnorm._ops.").partition(".")[0]
+            names = {alias.asname or alias.name for alias in node.names}
+            groups[FAMILIES.get(folder, "Runtime")] += names & set(fastnorm.__all__)
+    return {title: sorted(names, key=str.lower) for title, names in groups.items()}
+
+
 def render() -> str:
     """Return the page."""
-    groups = {title: names.split() for title, names in GROUPS.items()}
-    if unmatched := set(fastnorm.__all__) ^ {name for names in groups.values() for name in names}:
-        raise ValueError(f"GROUPS and fastnorm.__all__ differ in {sorted(unmatched)}")
+    groups = _groups()
+    if unmatched := set(fastnorm.__all__) - {name for names in groups.values() for name in names}:
+        raise ValueError(f"fastnorm.__all__ holds {sorted(unmatched)}, expected only names that it imports")
     index = groups | {"Modules": [f"fastnorm.{name}" for name in MODULES]}
     rows = [
         f"| {title} | {', '.join(f'[`{name}`](#{_anchor(name)})' for name in names)} |"

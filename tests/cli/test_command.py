@@ -5,12 +5,20 @@ from importlib.metadata import entry_points
 import numpy as np
 import pytest
 from calls import OPERATIONS
-from fastnorm._cli.demo_cases import CASES
 from processes import run_python
 
 import fastnorm
 from fastnorm import reference
 from fastnorm.__main__ import main
+from fastnorm._cli import main as command
+from fastnorm._cli.main import DEMOS
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """Timing is most of the command's work. The test that runs it in a new process still does that."""
+    monkeypatch.setattr(command, "_best_time", lambda call: 1.0)
+    monkeypatch.setattr(command, "_PAUSE", 0)
 
 
 def exit_status(arguments):
@@ -21,7 +29,7 @@ def exit_status(arguments):
 
 def test_runs_the_selected_operations():
     first_words = [line.split()[0] for line in run_python("-m", "fastnorm", "sum", "layer_norm").splitlines() if line]
-    assert [word for word in first_words if word in CASES] == ["sum", "layer_norm"]
+    assert [word for word in first_words if word in DEMOS] == ["sum", "layer_norm"]
 
 
 def test_the_script_is_the_same_command():
@@ -29,22 +37,30 @@ def test_the_script_is_the_same_command():
     assert script.load() is main
 
 
-def test_runs_everything_by_default(capsys):
+def test_runs_everything_by_default(monkeypatch):
+    checked = []
+    monkeypatch.setattr(command, "_check", lambda name: checked.append(name) or True)
     assert main([]) == 0
-    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.endswith("x")}
-    assert set(rows) >= set(CASES)
-    assert all(rows[name].count(" ms") == 2 for name in CASES)
+    assert checked == list(DEMOS)
+
+
+@pytest.mark.parametrize("op", DEMOS)
+def test_each_row_is_right_and_has_both_times(capsys, op):
+    assert main([op]) == 0
+    (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith(f"{op} "))
+    assert row.count(" ms") == 2
+    assert row.endswith("x")
 
 
 def test_only_helpers_have_no_case():
-    assert set(OPERATIONS) - set(CASES) == {"broadcast_to", "pack_mask", "pack_weight", "unpack_mask"}
+    assert set(OPERATIONS) - set(DEMOS) == {"broadcast_to", "pack_mask", "pack_weight", "unpack_mask"}
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"dropout"}))
-def test_the_numpy_rival_does_the_same_work_in_float32(name):
-    case = CASES[name]
-    arguments = case.arguments()
-    results, expected = case.numpy(*arguments), getattr(reference, name)(*arguments, **case.options)
+@pytest.mark.parametrize("op", sorted(set(DEMOS) - {"dropout"}))
+def test_the_numpy_rival_does_the_same_work_in_float32(op):
+    demo = DEMOS[op]
+    arguments, options = demo.split(demo.arrays())
+    results, expected = demo.numpy(*arguments), getattr(reference, op)(*arguments, **options)
     for y, wanted in zip(results, expected, strict=True) if isinstance(expected, tuple) else [(results, expected)]:
         assert (y.dtype, y.shape) == (np.float32, wanted.shape)
         assert np.abs(y - wanted).max() < 1e-4 * np.abs(wanted).max()
@@ -99,6 +115,6 @@ def test_warmup_passes_its_arguments_on(monkeypatch, arguments, call):
 
 
 def test_warmup_fills_the_cache(tmp_path):
-    output = run_python("-m", "fastnorm", "warmup", "dropout_backward", env={"NUMBA_CACHE_DIR": tmp_path})
+    output = run_python("-m", "fastnorm", "warmup", "silu", env={"NUMBA_CACHE_DIR": tmp_path})
     assert str(tmp_path) in output
     assert list(tmp_path.rglob("*.kernel"))

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from calls import LARGE_CALLS
 from support import as_tuple, bf16, f16, f32
 
 import fastnorm as fn
@@ -67,8 +68,6 @@ STREAMING = {
     "mean_backward": lambda x: fn.mean_backward(x[0], x.shape, 0),
     "broadcast_to_backward": lambda x: fn.broadcast_to_backward(x, x.shape[1:]),
     "softmax": fn.softmax,
-    "gelu": fn.gelu,
-    "swiglu": lambda x: fn.swiglu(x, x),
     "rope": lambda x: fn.rope(x, x[0, ::2], x[0, 1::2]),
 }
 
@@ -78,6 +77,13 @@ STREAMING = {
 def test_streaming_operations(name, layout, dtype):
     x = zeros((4096, 1000), dtype, layout)
     assert extra_bytes(STREAMING[name], x) < x.nbytes / 5
+
+
+@each_layout
+@pytest.mark.parametrize("call", [call for call in LARGE_CALLS if call.family == "elementwise"], ids=str)
+def test_elementwise_operations(call, layout, dtype):
+    x = zeros((4096, 1000), dtype, layout)
+    assert extra_bytes(call.example.call, dict.fromkeys(call.example.drawn, x)) < x.nbytes / 5
 
 
 @pytest.mark.parametrize("op", ["layer_norm_backward", "rms_norm_backward"])

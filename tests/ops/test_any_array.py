@@ -60,7 +60,7 @@ def test_lists(call):
 
 
 @pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyArrayMethod])
-@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if "mixed types" not in call.name], ids=str)
+@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if not call.is_mixed], ids=str)
 def test_array_protocols(call, wrap):
     arrays = call.arrays()
     assert same_bits(call.run({key: wrap(array) for key, array in arrays.items()}), call.run(arrays))

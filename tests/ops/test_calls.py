@@ -1,8 +1,11 @@
 """The table of calls is complete."""
 
+from pathlib import Path
+
 from calls import CALLS, LARGE_CALLS, OPERATIONS
 
 import fastnorm
+from fastnorm._ops.families import FAMILIES
 
 NOT_OPERATIONS = {"PackedWeight", "get_num_threads", "num_threads", "set_num_threads", "show_config", "warmup"}
 
@@ -10,6 +13,14 @@ NOT_OPERATIONS = {"PackedWeight", "get_num_threads", "num_threads", "set_num_thr
 def test_every_public_operation_has_a_row():
     public = {name for name in fastnorm.__all__ if callable(getattr(fastnorm, name))}
     assert set(OPERATIONS) == public - NOT_OPERATIONS
+
+
+def test_every_folder_with_examples_is_a_family():
+    assert {path.parent.name for path in Path(fastnorm.__file__).parent.glob("_ops/*/examples.py")} == set(FAMILIES)
+
+
+def test_every_operation_has_a_twin():
+    assert {op for op in OPERATIONS if not hasattr(fastnorm.reference, op)} == {"pack_weight"}
 
 
 def test_every_operation_that_computes_has_a_large_row():

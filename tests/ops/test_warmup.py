@@ -1,54 +1,92 @@
 """After ``warmup()``, no shape or layout compiles or loads anything."""
 
+import contextlib
+import itertools
+import math
 import multiprocessing
 import sys
+from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
-from calls import CALLS, FLOAT32, OPERATIONS
+from calls import CALLS, FAMILY_OF, FLOAT32, OPERATIONS
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
 from numba.core import event
 from processes import TIMEOUT, needs_linux, run_alone
 
 import fastnorm
+from fastnorm._ops.families import FAMILIES
 
 TWO_THREADS = {"FASTNORM_NUM_THREADS": 2}
+OTHER_SHAPES = 40  # for each operation
 
 
-def late_calls(calls, dtypes):
-    """Return the calls that compiled a kernel, or read one from the cache: in an empty cache they would compile."""
+def in_every_layout(call, dtypes):
+    for dtype in [dtype for dtype in call.dtypes if dtype.name in dtypes]:
+        arrays = call.arrays(dtype)
+        results = call.run(arrays)
+        for layout in [] if call.is_large else INPUT_LAYOUTS:
+            out = None
+            if call.takes_out and layout in OUTPUT_LAYOUTS:
+                out = [layout(y) for y in call.blank_out(results)]
+            call.run({key: layout(array) for key, array in arrays.items()}, out)
+
+
+def resized(rng, call, arrays):
+    """Arguments in which about half of the sizes are others, from 1 to 600. Sizes that were equal stay equal."""
+    shapes = {key: array.shape for key, array in arrays.items()}
+    shapes |= {key: call.arguments[key] for key, name in enumerate(call.parameters) if name == "shape"}
+    sizes = sorted({size for shape in shapes.values() for size in shape})
+    while True:
+        new = {size: int(600 ** rng.random()) if size > 1 and rng.random() < 0.5 else size for size in sizes}
+        changed = {key: tuple(new[size] for size in shape) for key, shape in shapes.items()}
+        if changed != shapes and max(map(math.prod, changed.values())) <= 50_000:
+            return {key: np.resize(arrays[key], shape) if key in arrays else shape for key, shape in changed.items()}
+
+
+def in_other_shapes(calls, dtypes):
+    """Warm-up runs the table's own shapes, so only others can show that it reaches every kernel."""
+    rng, accepted = np.random.default_rng(0), 0
+    pairs = list(itertools.product(map(np.dtype, dtypes), repeat=2))
+    for call in itertools.islice(itertools.cycle(calls), 100 * OTHER_SHAPES):
+        data, weights = pairs[rng.integers(len(pairs))]
+        with contextlib.suppress(ValueError):  # sizes that no longer fit each other
+            call.run(resized(rng, call, call.arrays(data, weights)))
+            accepted += 1
+        if accepted == OTHER_SHAPES:
+            return
+    raise AssertionError(f"only {accepted} other shapes suit {calls[0].op}")
+
+
+def late_operations(ops, dtypes):
+    """Return those that compiled a kernel, or read one from the cache: in an empty cache they would compile."""
     opened = []
     sys.addaudithook(lambda name, args: name == "open" and str(args[0]).endswith(".kernel") and opened.append(args[0]))
     late = []
-    for call in calls:
-        for dtype in [dtype for dtype in call.dtypes if dtype.name in dtypes]:
-            arrays = call.arrays(dtype)
-            opened.clear()
-            with event.install_recorder("numba:compile") as recorder:
-                results = call.run(arrays)
-                for layout in [] if call.is_large else INPUT_LAYOUTS:
-                    out = None
-                    if call.takes_out and layout in OUTPUT_LAYOUTS:
-                        out = [layout(y) for y in call.blank_out(results)]
-                    call.run({key: layout(array) for key, array in arrays.items()}, out)
-            if opened or recorder.buffer:
-                late.append(f"{call} in {dtype}")
+    for op in ops:
+        calls = [call for call in CALLS if call.op == op and (len(dtypes) > 1 or not call.is_mixed)]
+        opened.clear()
+        with event.install_recorder("numba:compile") as recorder:
+            for call in calls:
+                in_every_layout(call, dtypes)
+            in_other_shapes([call for call in calls if not call.is_large and not call.is_mixed], dtypes)
+        if opened or recorder.buffer:
+            late.append(" ".join([op, *(Path(path).name for path in opened)]))
     return late
 
 
 def without_warmup():
-    print(late_calls(CALLS[:1], ["float32"]))
+    print(late_operations(["silu"], ["float32"]))
 
 
 def test_a_late_kernel_is_detected():
     for _ in ("perhaps compiled", "loaded"):
-        assert run_alone(without_warmup) == f"['{CALLS[0]} in float32']\n"
+        assert run_alone(without_warmup).startswith("['silu")
 
 
 def with_the_defaults():
     fastnorm.warmup()
-    print(late_calls([call for call in CALLS if "mixed types" not in call.name], ["float32"]))
+    print(late_operations(OPERATIONS, ["float32"]))
 
 
 def test_the_default_covers_every_operation_in_float32():
@@ -58,18 +96,20 @@ def test_the_default_covers_every_operation_in_float32():
 def with_one_name(op):
     dtypes = ["float32", "bfloat16"]
     fastnorm.warmup([op], dtypes)
-    return late_calls([call for call in CALLS if call.op == op], dtypes)
+    return late_operations([op], dtypes)
 
 
-def with_each_name():
+def with_each_name(family):
     # Each name gets a new fork of this cold process, so that none profits from another's kernels.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        print([name for op in OPERATIONS for name in pool.apply_async(with_one_name, [op]).get(TIMEOUT)])
+        ops = [op for op in OPERATIONS if FAMILY_OF[op] == family]
+        print([name for op in ops for name in pool.apply_async(with_one_name, [op]).get(TIMEOUT)])
 
 
 @needs_linux
-def test_a_name_covers_its_operation_in_the_types_given_and_their_mixtures():
-    assert run_alone(with_each_name, env=TWO_THREADS) == "[]\n"
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_name_covers_its_operation_in_the_types_given_and_their_mixtures(family):
+    assert run_alone(with_each_name, family, env=TWO_THREADS) == "[]\n"
 
 
 def test_types_may_be_names_or_dtypes():
@@ -85,11 +125,3 @@ def test_types_may_be_names_or_dtypes():
 def test_unknown_names_are_refused(arguments, culprit):
     with pytest.raises(ValueError, match=culprit):
         fastnorm.warmup(*arguments)
-
-
-def test_show_config_says_what_was_chosen(capsys):
-    with fastnorm.num_threads(13):
-        fastnorm.show_config()
-    text = capsys.readouterr().out
-    for fact in (fastnorm.__version__, numba.__version__, np.__version__, "13", "cpu", "vector", "thread", "cache"):
-        assert fact in text.lower()

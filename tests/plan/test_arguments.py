@@ -11,18 +11,20 @@ import fastnorm as fn
 from fastnorm._plan import operation
 
 DROP_INS = {"matmul", "sum", "mean"}  # these hand what they do not cover to NumPy
-NO_ARITHMETIC = {"pack_mask", "unpack_mask", "broadcast_to"}
-GRADIENTS = {f"{op}_backward" for op in ["layer_norm", "rms_norm", "deep_norm", "matmul", "conv3d", "conv_transpose3d"]}
 
 ONE_EACH = list({call.op: call for call in reversed(SMALL_CALLS)}.values())
-each_strict_function = pytest.mark.parametrize(
-    "call", [call for call in ONE_EACH if call.op not in DROP_INS | NO_ARITHMETIC], ids=repr
-)
 each_function_with_out = pytest.mark.parametrize("call", [call for call in ONE_EACH if call.takes_out], ids=repr)
 
 
 def float_keys(arrays):
     return [key for key, array in arrays.items() if array.dtype == f32]
+
+
+each_strict_function = pytest.mark.parametrize(
+    "call",
+    [call for call in ONE_EACH if float_keys(call.arrays()) and call.op not in {*DROP_INS, "broadcast_to"}],
+    ids=repr,
+)
 
 
 @pytest.mark.parametrize("call", [call for call in ONE_EACH if call.op != "broadcast_to"], ids=repr)
@@ -69,7 +71,7 @@ def test_out_is_filled_and_returned(call):
     assert same_bits(results, expected)
 
 
-@pytest.mark.parametrize("call", [c for c in ONE_EACH if c.op in GRADIENTS or c.op.startswith("add_")], ids=repr)
+@pytest.mark.parametrize("call", [call for call in ONE_EACH if call.takes_several_outs], ids=repr)
 def test_none_in_out_means_allocate(call):
     expected = call.run(call.arrays())
     for choice in itertools.product([False, True], repeat=len(expected)):
@@ -94,7 +96,7 @@ def test_wrong_out_is_refused_before_any_is_written(call, fault):
     assert all(np.isnan(y).all() for y in out)
 
 
-@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if call.op in GRADIENTS], ids=repr)
+@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if "needs" in call.parameters], ids=repr)
 def test_needs_selects_gradients(call):
     arrays = call.arrays(call.dtypes[0])
     expected = call.run(arrays)
@@ -105,7 +107,7 @@ def test_needs_selects_gradients(call):
             assert_close(got, cast(want, f64), want.dtype, note=needs)
 
 
-@pytest.mark.parametrize("call", [call for call in ONE_EACH if call.op in GRADIENTS], ids=repr)
+@pytest.mark.parametrize("call", [call for call in ONE_EACH if "needs" in call.parameters], ids=repr)
 def test_needs_and_out_have_an_entry_for_each_gradient(call):
     arrays = call.arrays()
     count = len(call.run(arrays))

@@ -17,13 +17,14 @@ STACK = ["_ops", "_plan", "_simd", "_runtime"]
 PUBLIC = {*fastnorm.__all__, "__version__", "reference"}
 MAY_USE = {
     "__main__": {"_cli"},
-    "_cli": PUBLIC | {"_cli"},
+    "_cli": PUBLIC | {"_cli", "_ops"},
     "torch": PUBLIC | {"torch", "_plan"},
     "onnx": PUBLIC,
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},
     "reference": {"reference"},
 }
+EXAMPLES = {"example", "examples"}  # these lie in the families' folders, but call them as a user does
 NOT_KERNELS = re.compile(r"api|examples?|geometry|packed_\w+|(\w+_)?plan")
 CONFINED = {"llvmlite": {"_simd", "_runtime"}, "torch": {"torch"}, "onnx": {"onnx"}}
 
@@ -49,7 +50,13 @@ def names_used(file):
 def test_imports_point_down(file):
     assert layer_of(file) in MAY_USE, "a new top-level module needs a place in MAY_USE"
     used = {name[1] for name in names_used(file) if name[0] == "fastnorm" and len(name) > 1}
-    assert used <= MAY_USE[layer_of(file)]
+    assert used <= (PUBLIC | {"_ops"} if file.stem in EXAMPLES else MAY_USE[layer_of(file)])
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if file.stem in EXAMPLES or layer_of(file) == "_cli"], ids=str)
+def test_examples_and_the_command_reach_operations_by_their_public_names(file):
+    for name in names_used(file):
+        assert name[:2] != ["fastnorm", "_ops"] or {*EXAMPLES, "families"} & set(name[2:-1]), name
 
 
 def is_kernel_file(file):
@@ -70,6 +77,7 @@ def test_libraries_stay_in_their_layers(library):
     assert users <= CONFINED[library]
 
 
-def test_importing_the_package_imports_no_extra():
-    code = "import sys, fastnorm; print({'torch', 'onnx', 'dask'} & set(sys.modules))"
-    assert run_python("-c", code) == "set()\n"
+def test_importing_the_package_imports_no_extra_and_no_example():
+    modules = set(run_python("-c", "import sys, fastnorm; print(*sys.modules)").split())
+    assert not modules & {"torch", "onnx", "dask"}
+    assert not [name for name in modules if name.startswith("fastnorm.") and name.rpartition(".")[2] in EXAMPLES]

@@ -12,15 +12,19 @@ import numpy as np
 
 import fastnorm
 from fastnorm import reference
-from fastnorm._cli.demo_cases import CASES
+from fastnorm._ops.common.example import Demo
+from fastnorm._ops.families import all_examples
 
+DEMOS = {example.op: example for example in all_examples() if isinstance(example, Demo)}
 _TOLERANCE = 1e-4  # of a result's largest value; float32 rounding stays some 100 times below it
+_TIMING = 0.1  # seconds, for each contender
+_PAUSE = 0.15  # seconds: BLAS's threads spin for a while after a product, and would slow the next row
 
 
 def _best_time(call: Callable[[], Any]) -> float:
-    """Return the seconds that the fastest call took, out of as many as fit in a tenth of a second."""
+    """Return the seconds that the fastest call took, out of as many as fit in `_TIMING`."""
     times: list[float] = []
-    while len(times) < 2 or sum(times) < 0.1:
+    while len(times) < 2 or sum(times) < _TIMING:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -39,27 +43,28 @@ def _error(result: Any, expected: Any) -> float:
 
 def _check(name: str) -> bool:
     """Print one operation's row, and return whether its result is right."""
-    case = CASES[name]
+    demo = DEMOS[name]
     # The start of the row shows what is being compiled, during the seconds that this takes.
-    print(f"{name:<26}{case.title:<32}", end="", flush=True)
-    arguments = case.arguments()
-    ours = partial(getattr(fastnorm, name), *case.prepare(*arguments), **case.options)
+    print(f"{name:<26}{demo.name:<32}", end="", flush=True)
+    arrays = demo.arrays()
+    arguments, options = demo.split(arrays)
+    prepared, _ = demo.split(demo.converted(arrays))  # outside the timing
+    ours = partial(getattr(fastnorm, name), *prepared, **options)
     start = time.perf_counter()
     result = ours()
     print(f"{time.perf_counter() - start:>9.2f} s", end="", flush=True)
 
     ours_time = _best_time(ours)
-    numpy_time = _best_time(partial(case.numpy, *arguments))
-    twin = partial(getattr(reference, name), **case.options)
-    error = _error(*case.compare(result, twin, arguments))
+    numpy_time = _best_time(partial(demo.numpy, *arguments))
+    twin = partial(getattr(reference, name), **options)
+    error = _error(*demo.compare(result, twin, arguments))
     right = error <= _TOLERANCE
     print(
         f"{error:>9.0e}{ours_time * 1e3:>9.3f} ms{numpy_time * 1e3:>9.3f} ms{numpy_time / ours_time:>8.1f}x"
         + ("" if right else "  WRONG"),
         flush=True,
     )
-    # BLAS's threads spin for a while after a product, and would slow the next row.
-    time.sleep(0.15)
+    time.sleep(_PAUSE)
     return right
 
 
@@ -67,13 +72,13 @@ def _demo(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="fastnorm",
         description="Check operations against the float64 reference, and time them beside plain NumPy in float32.",
-        epilog=f"Operations: {', '.join(CASES)}. To fill the kernel cache ahead of time, see 'fastnorm warmup --help'.",
+        epilog=f"Operations: {', '.join(DEMOS)}. To fill the kernel cache ahead of time, see 'fastnorm warmup --help'.",
     )
     parser.add_argument("operations", nargs="*", metavar="operation", help="what to run (default: all)")
     parser.add_argument("--version", action="version", version=f"fastnorm {fastnorm.__version__}")
-    names = parser.parse_args(argv).operations or list(CASES)
-    if unknown := [name for name in names if name not in CASES]:
-        parser.error(f"unknown operation {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    names = parser.parse_args(argv).operations or list(DEMOS)
+    if unknown := [name for name in names if name not in DEMOS]:
+        parser.error(f"unknown operation {', '.join(unknown)}; choose from {', '.join(DEMOS)}")
 
     fastnorm.show_config()
     print("\nA first call compiles its kernels, which takes a few seconds; later runs load them from the cache.\n")

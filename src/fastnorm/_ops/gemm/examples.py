@@ -1,0 +1,83 @@
+"""Calls of the matrix products, for warm-up, the demo and the tests."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import fastnorm
+from fastnorm._ops.common.example import BFLOAT16, FLOAT32, Demo, Example, WarmUpOnly, data, promoted, weights
+
+
+def _matmul_paths() -> Iterator[Example]:
+    nt, tn = {"transpose_b": True}, {"transpose_a": True}
+    # The shapes of a, b and the result, and the options.
+    cases: dict[str, tuple[Any, ...]] = {
+        "tiny": ((37, 3, 3), (37, 3, 3), (37, 3, 3), {}),
+        "small": ((13, 17), (17, 19), (13, 19), {}),
+        "few rows": ((2, 131), (131, 203), (2, 203), {}),
+        "few rows NT": ((3, 131), (203, 131), (3, 203), nt),
+        "few columns": ((203, 131), (131, 2), (203, 2), {}),
+        "NT": ((29, 37), (43, 37), (29, 43), nt),
+        "TN": ((37, 29), (37, 43), (29, 43), tn),
+        "TT": ((37, 29), (43, 37), (29, 43), tn | nt),
+        "broadcast": ((2, 1, 7, 9), (3, 9, 21), (2, 3, 7, 21), {}),
+        "matrix by vector": ((23, 67), (67,), (23,), {}),
+        "vector by matrix": ((67,), (67, 23), (23,), {}),
+        "dot": ((67,), (67,), (), {}),
+        "large blocked": ((151, 601), (601, 275), (151, 275), {}),
+        "large few rows NT": ((2, 515), (1031, 515), (2, 1031), nt),
+        "large batch": ((23, 61, 63), (23, 63, 65), (23, 61, 65), {}),
+    }
+    for name, (a, b, y, options) in cases.items():
+        yield Example("matmul", name, data(*a), weights(*b), **options)
+        if y:
+            yield Example("matmul_backward", name, promoted(*y), data(*a), weights(*b), **options)
+    yield Example("matmul", "mixed types", data(13, 17), weights(17, 19), dtypes=[FLOAT32], weights_dtype=BFLOAT16)
+
+
+def _matmul_variants() -> Iterator[Example]:
+    """Each path with either operand on the left, on any CPU: a narrow result is computed as its transpose."""
+    for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1):
+        yield WarmUpOnly("matmul", "b by rows", data(rows, depth), weights(depth, columns))
+        yield WarmUpOnly("matmul", "b by columns", data(rows, depth), weights(columns, depth), transpose_b=True)
+    # Either gradient may be small, blocked or made of dot products, and a transposed operand swaps its factors.
+    for rows, depth, columns in (20, 20, 20), (2, 2, 300), (300, 2, 2):
+        for dy in promoted(rows, columns), promoted(rows, columns).through(np.asfortranarray):
+            yield WarmUpOnly("matmul_backward", "NN", dy, data(rows, depth), weights(depth, columns))
+            a, b = data(depth, rows), weights(columns, depth)
+            yield WarmUpOnly("matmul_backward", "TT", dy, a, b, transpose_a=True, transpose_b=True)
+
+
+def _linear_paths() -> Iterator[Example]:
+    yield Example("pack_weight", "tails", data(77, 37))
+    yield Example("pack_weight", "large", data(515, 517))
+    layers = {  # rows, inputs, outputs, activation
+        "one row": (1, 67, 83, None),
+        "few rows": (3, 67, 83, "relu"),
+        "many rows": (41, 67, 83, "gelu"),
+        "one output": (9, 67, 1, "silu"),
+        "large one row": (1, 515, 1031, "gelu_tanh"),
+        "large": (101, 601, 275, "silu"),
+    }
+    for name, (m, k, n, activation) in layers.items():
+        x, weight, bias = data(m, k), weights(n, k), weights(n)
+        packed = weight.through(fastnorm.pack_weight)
+        options: dict[str, Any] = {"activation": activation, "residual": data(m, n)}
+        yield Example("linear", f"{name} plain", x, weight, bias, **options)
+        yield Example("linear", f"{name} packed", x, packed, bias, **options, batch=[0, "residual"])
+    x, weight = data(9, 67), weights(83, 67)
+    mixed: dict[str, Any] = {"dtypes": [FLOAT32], "weights_dtype": BFLOAT16}
+    yield Example("linear", "mixed types plain", x, weight, **mixed)
+    yield Example("linear", "mixed types packed", x, weight.through(fastnorm.pack_weight), batch=[0], **mixed)
+
+
+def _demos() -> Iterator[Demo]:
+    title, a, b = "12 x (256 x 64 @ 64 x 256)", data(12, 256, 64), weights(12, 64, 256)
+    yield Demo("matmul", title, a, b, numpy=np.matmul)
+    yield Demo("matmul_backward", title, promoted(12, 256, 256), a, b, numpy=lambda dy, a, b: (dy @ b.mT, a.mT @ dy))
+    layer = data(16, 768), weights(3072, 768).through(fastnorm.pack_weight), weights(3072)
+    yield Demo("linear", "16 x 768 to 3072, packed", *layer, numpy=lambda x, weight, bias: x @ weight.T + bias)
+
+
+EXAMPLES = [*_matmul_paths(), *_matmul_variants(), *_linear_paths(), *_demos()]

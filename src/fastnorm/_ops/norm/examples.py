@@ -1,0 +1,106 @@
+"""Calls of the norms, for warm-up, the demo and the tests."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastnorm._ops.common.example import BFLOAT16, FLOAT32, Demo, Example, WarmUpOnly, data, statistics, weights
+
+
+def _paths() -> Iterator[Example]:
+    cases = {  # the shape of x, the axis, the shape of the weight
+        "rows": ((7, 67), -1, (67,)),
+        "short rows": ((37, 5), -1, (5,)),
+        "long rows": ((3, 9001), -1, (9001,)),
+        "two axes": ((5, 3, 11), (1, 2), (3, 11)),
+        "channels": ((3, 13, 5, 7), 1, (13,)),
+        "scattered axes": ((3, 5, 4, 7), (1, 3), (5, 7)),
+        "large": ((515, 517), -1, (517,)),
+        "large channels": ((3, 35, 51, 53), 1, (35,)),
+    }
+    for name, (shape, axis, size) in cases.items():
+        x, w = data(*shape), weights(*size)
+        yield Example("layer_norm", name, x, w, w, axis=axis, return_stats=True, batch=[0])
+        yield Example("rms_norm", name, x, w, axis=axis, return_stats=True, batch=[0])
+        yield Example("deep_norm", name, x, x, w, w, alpha=1.5, axis=axis, batch=[0, 1])
+        yield Example("layer_norm_backward", name, x, x, w, axis=axis, batch=[0, 1])
+        yield Example("rms_norm_backward", name, x, x, w, axis=axis, batch=[0, 1])
+        yield Example("deep_norm_backward", name, x, x, x, w, alpha=1.5, axis=axis, batch=[0, 1, 2])
+        if axis == -1:
+            yield Example("add_layer_norm", name, x, weights(*shape), w, w, batch=[0, 1])
+            yield Example("add_rms_norm", name, x, weights(*shape), w, w, batch=[0, 1])
+    x, w = data(7, 67), weights(67)
+    yield Example("layer_norm", "no weight", x, batch=[0])
+    yield Example("layer_norm", "mixed types", x, w, w, dtypes=[BFLOAT16], weights_dtype=FLOAT32)
+    yield Example("layer_norm_backward", "mixed types", x, x, w, dtypes=[BFLOAT16], weights_dtype=FLOAT32)
+    yield Example("layer_norm_backward", "given statistics", x, x, mean=statistics(7, 1), rstd=statistics(7, 1))
+    yield Example("rms_norm_backward", "given statistics", x, x, w, rstd=statistics(7, 1))
+    yield Example("group_norm", "groups", data(3, 6, 5, 7), 2, weights(6), weights(6), batch=[0])
+    yield Example("group_norm", "instances", data(2, 5, 19), 5, batch=[0])
+    yield Example("group_norm", "no volume", data(4, 21), 3, weights(21), weights(21), batch=[0])
+    yield Example("group_norm", "large", data(2, 12, 21, 23, 25), 4, weights(12), weights(12), batch=[0])
+
+
+def _one_statistic_given() -> Iterator[Example]:
+    """The forward kernel then measures the other, over columns, a long row or a band."""
+    for x, axis in (data(2, 2), 0), (data(2, 300), 1), (data(2, 2), 1):
+        yield WarmUpOnly("layer_norm_backward", "one statistic", x, x, axis=axis, rstd=data(2))
+        yield WarmUpOnly("deep_norm_backward", "one statistic", x, x, x, alpha=1, axis=axis, rstd=data(2))
+
+
+def _standardise(x: np.ndarray, centre: bool = True, eps: float = 1e-5) -> tuple[np.ndarray, np.ndarray]:
+    if centre:
+        x = x - x.mean(-1, keepdims=True)
+    rstd = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
+    return x * rstd, rstd
+
+
+def _norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, centre: bool = True, eps: float = 1e-5) -> np.ndarray:
+    return _standardise(x, centre, eps)[0] * weight + bias
+
+
+def _norm_backward(
+    dy: np.ndarray, x: np.ndarray, weight: np.ndarray, centre: bool = True, eps: float = 1e-5
+) -> tuple[Any, ...]:
+    h, rstd = _standardise(x, centre, eps)
+    g = dy * weight
+    t = rstd * (g - h * (g * h).mean(-1, keepdims=True))
+    return t - t.mean(-1, keepdims=True) if centre else t, (dy * h).sum(0), dy.sum(0)
+
+
+def _deep_norm_backward(dy: np.ndarray, x: np.ndarray, gx: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
+    dgx, dweight, dbias = _norm_backward(dy, 2 * x + gx, weight, eps=1e-6)
+    return 2 * dgx, dgx, dweight, dbias
+
+
+def _add_norm(
+    x: np.ndarray, residual: np.ndarray, weight: np.ndarray, bias: np.ndarray, centre: bool = True
+) -> tuple[Any, ...]:
+    total = x + residual
+    return _norm(total, weight, bias, centre), total
+
+
+def _group_norm(x: np.ndarray, groups: int) -> np.ndarray:
+    return _standardise(x.reshape(groups, -1))[0].reshape(x.shape)
+
+
+def _deep_norm(x: np.ndarray, gx: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    return _norm(2 * x + gx, weight, bias, eps=1e-6)
+
+
+def _demos() -> Iterator[Demo]:
+    title, x, w = "1024 x 768", data(1024, 768), weights(768)  # activations of BERT-base
+    yield Demo("layer_norm", title, x, w, w, numpy=_norm)
+    yield Demo("layer_norm_backward", title, x, x, w, numpy=_norm_backward)
+    yield Demo("rms_norm", title, x, w, numpy=lambda x, weight: _standardise(x, centre=False)[0] * weight)
+    yield Demo("rms_norm_backward", title, x, x, w, numpy=partial(_norm_backward, centre=False))
+    yield Demo("deep_norm", title, x, x, w, w, alpha=2.0, numpy=_deep_norm)
+    yield Demo("deep_norm_backward", title, x, x, x, w, alpha=2.0, numpy=_deep_norm_backward)
+    yield Demo("add_layer_norm", title, x, x, w, w, numpy=_add_norm)
+    yield Demo("add_rms_norm", title, x, x, w, w, numpy=partial(_add_norm, centre=False))
+    yield Demo("group_norm", "32 x 24^3, 8 groups", data(1, 32, 24, 24, 24), 8, numpy=_group_norm)
+
+
+EXAMPLES = [*_paths(), *_one_statistic_given(), *_demos()]
