@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 
 import fastnorm as fn
 from fastnorm import reference as ref
-from fastnorm._plan import recipes, plan
+from fastnorm._plan import plan, recipes
 from fastnorm._runtime import jit, target
 from fastnorm._simd.function import define_entry
 

@@ -46,7 +46,7 @@ class Plan:
     """The program for one call, whose arrays take the first bases."""
 
     def __init__(self, arrays: int, team: Team) -> None:
-        self.threads, self._openmp = team.threads, team.openmp
+        self.threads, self._team = team.threads, team
         self.deferred: list[Callable[[], None]] = []  # planned after all else
         self.in_place: set[tuple[int, int]] = set()
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
@@ -95,7 +95,7 @@ class Plan:
         # A page apart, or one core's prefetcher pulls at its neighbour's cache lines.
         apart = round_up(scratch, tuning.PAGE_BYTES) + tuning.PAGE_BYTES
         scratch = choose((team > 1) & (scratch > 0), apart, scratch)
-        team = smaller(team, ceil_div(units, grain))  # so that no stretch is empty
+        team = 1 if self._team.is_rehearsal else smaller(team, ceil_div(units, grain))  # no stretch is empty
         words = [0] * len(Launch._fields)
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
         words[: len(Launch._fields)] = Launch(
@@ -146,7 +146,7 @@ class Plan:
             workspace_bytes=RECORD_BYTES + BOARD_BYTES + self._shared_bytes + self._scratch_bytes,
             shared_bytes=self._shared_bytes,
             pool=program.load(),
-            openmp=self._openmp,
+            openmp=self._team.openmp,
             array_constructor=array_constructor(),
             table_words=len(self._tables),
             guards=len(guards),

@@ -21,11 +21,12 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True, eq=False)
 class Team:
-    """The threads that a call may use. It is part of a program's key, and so is made by `_team` alone."""
+    """The threads that a call may use. Its identity is part of a program's key."""
 
     threads: int
-    is_chosen: bool  # by a setting of fastnorm's own, which also limits a borrowed team
-    openmp: int  # the runtime to borrow them from, or 0 for the pool
+    is_chosen: bool = True  # by a setting of fastnorm's own, which also limits a borrowed team
+    openmp: int = 0  # the runtime to borrow them from, or 0 for the pool
+    is_rehearsal: bool = False  # calls are planned for the team, but run on the caller's thread
 
 
 _team = functools.cache(Team)
@@ -68,12 +69,13 @@ def current_team() -> Team:
     return _Process.team
 
 
-def on_borrowed_team(
-    openmp: int, threads: int, function: Callable[..., _Result], /, *arguments: Any, **keywords: Any
-) -> _Result:
-    """Call `function` with another library's count of threads, and with the threads themselves if it has a runtime."""
+def borrowed_team(openmp: int, threads: int) -> Team:
+    """Another library's count of threads, and the threads themselves if it has an OpenMP runtime."""
     own = current_team()
-    team = _team(min(threads, own.threads if own.is_chosen else MAX_THREADS), True, openmp)
+    return _team(min(threads, own.threads if own.is_chosen else MAX_THREADS), True, openmp)
+
+
+def on_team(team: Team, function: Callable[..., _Result], /, *arguments: Any, **keywords: Any) -> _Result:
     token = _innermost.set(_Block(team, get_ident(), None))
     try:
         return function(*arguments, **keywords)
