@@ -119,7 +119,7 @@ OPERATIONS = [
     lambda a, b: a // (b or 4),
     lambda a, b: a % (b or 4),
     lambda a, b: abs(a) - -b,
-    lambda a, b: min(a, b),
+    min,
     lambda a, b: size.choose(a < b, a, 7),
     lambda a, b: size.floor_power(abs(a) + 1),
     lambda a, b: len(range(a % 3)) + b,
