@@ -1,9 +1,9 @@
-"""The asv suite (`bench_*.py`) and the commands that make the tables in docs/.
+"""The asv suites (`bench_*.py`), the commands that make the tables in docs/, and the `harness/` that they share.
 
-    python -m benchmarks.compare     every workload beside NumPy, PyTorch, ONNX Runtime and JAX
-    python -m benchmarks.models      the example models beside their peers
-    python -m benchmarks.sweep       dips in matmul's speed from one size to the next
-    python -m benchmarks.accuracy    our error beside PyTorch's and NumPy's
+    python -m benchmarks.commands.compare     every workload beside NumPy, PyTorch, ONNX Runtime and JAX
+    python -m benchmarks.commands.models      the example models beside their peers
+    python -m benchmarks.commands.sweep       dips in matmul's speed from one size to the next
+    python -m benchmarks.commands.accuracy    our error beside PyTorch's and NumPy's
 
 asv imports every module of this package, so none may import an optional library at the top. Code that does lives in
 `contenders/`, which has no `__init__.py` so that asv does not look there.

@@ -4,10 +4,10 @@ import numba
 
 import fastnorm
 
-from . import contest, roofline
-from .contest import OURS, PEERS
-from .timing import BatchTimed, Call, interleave, keep_freed_memory
-from .workloads import FAMILIES, TYPICAL, WORKLOADS
+from .harness import contest, roofline
+from .harness.contest import OURS, PEERS
+from .harness.timing import BatchTimed, Call, interleave, keep_freed_memory
+from .harness.workloads import FAMILIES, TYPICAL, WORKLOADS
 
 # Numba sets itself up on its first compilation. Done here, in asv's fork server, that is paid once for the suite.
 numba.njit("void()")(lambda: None)
@@ -102,7 +102,7 @@ class Roofline:
 
 
 class Peers(BatchTimed):
-    """The installed peers, on one workload of each family. `benchmarks.compare` runs them on all."""
+    """The installed peers, on one workload of each family. `benchmarks.commands.compare` runs them on all."""
 
     param_names = ("workload", "peer")
     params = (list(TYPICAL.values()), list(PEERS))

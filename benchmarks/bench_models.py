@@ -1,7 +1,7 @@
 """asv: the example models, alone and against their peers. Each is skipped if its weights or peers are missing."""
 
-from . import contest, models
-from .timing import BatchTimed
+from .harness import contest, models
+from .harness.timing import BatchTimed
 
 
 class Alone(BatchTimed):

@@ -7,10 +7,10 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from . import contest
-from .contest import OURS
-from .timing import Call, batch_size, busy_cores, interleave, keep_freed_memory, run_batch
-from .workloads import TYPICAL, WORKLOADS
+from .harness import contest
+from .harness.contest import OURS
+from .harness.timing import Call, batch_size, busy_cores, interleave, keep_freed_memory, run_batch
+from .harness.workloads import TYPICAL, WORKLOADS
 
 _FIRST_RESULTS = """
 import numpy as np

@@ -8,7 +8,7 @@ import numpy as np
 
 import fastnorm
 
-from ..timing import Call
+from ..harness.timing import Call
 
 
 def __getattr__(op: str) -> Callable[..., Call]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..timing import Call
+from ..harness.timing import Call
 from . import formulas
 
 jax.config.update("jax_enable_x64", True)

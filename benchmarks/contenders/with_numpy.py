@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..timing import Call
+from ..harness.timing import Call
 from . import formulas
 
 

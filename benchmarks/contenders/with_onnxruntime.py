@@ -10,7 +10,7 @@ from onnx import NodeProto, ValueInfoProto, helper, numpy_helper
 
 import fastnorm
 
-from ..timing import Call
+from ..harness.timing import Call
 
 
 def session(model: str | bytes) -> onnxruntime.InferenceSession:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..timing import Call, fastest
+from ..harness.timing import Call, fastest
 from . import formulas
 from .formulas import EPS
 

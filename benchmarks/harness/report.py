@@ -21,7 +21,7 @@ ABSENT = "-"
 def command_line(description: str | None) -> argparse.ArgumentParser:
     """Return a parser with the options of a command that writes into the docs."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    docs = Path(__file__).parents[1] / "docs"
+    docs = Path(__file__).parents[2] / "docs"
     parser.add_argument("--docs", type=Path, default=docs, metavar="DIR", help="where to write (default: docs)")
     return parser
 

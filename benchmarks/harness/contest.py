@@ -30,7 +30,7 @@ _PEER_TOLERANCE = 0.1
 def contender(library: str) -> ModuleType:
     """Import a library's module. Raises `NotImplementedError`, which asv takes for a skip, if it is not installed."""
     try:
-        return importlib.import_module(f"{__package__}.contenders.with_{library}")
+        return importlib.import_module(f"..contenders.with_{library}", __package__)
     except ModuleNotFoundError as error:
         raise NotImplementedError(f"{error.name} is not installed") from error
 

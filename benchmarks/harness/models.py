@@ -1,8 +1,4 @@
-"""Time the example models beside their peers, check that they agree, and print the table.
-
-A model whose weights or peers are not to be had is skipped. A run that skips nothing also writes the table into
-docs/performance.md.
-"""
+"""The example models and their peers, as calls to time."""
 
 import importlib.util
 from collections.abc import Callable
@@ -13,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import contest, report
-from .contenders import numpy_models
+from ..contenders import numpy_models
+from . import contest
 from .contest import OURS
 from .timing import Call, interleave, keep_freed_memory
 
@@ -33,7 +29,7 @@ class Model(NamedTuple):
 
 def _example(name: str) -> ModuleType:
     """Load an example by its path, since asv does not put the checkout on `sys.path`."""
-    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[1] / "examples" / f"{name}.py")
+    spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[2] / "examples" / f"{name}.py")
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
@@ -108,32 +104,3 @@ def measure(model: Model, rounds: int) -> tuple[dict[str, float], float]:
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=f"{model.title} against {peer}")
         differences.append(np.abs(ours - theirs).max())
     return interleave(calls, rounds), max(differences)
-
-
-def main() -> None:
-    """Run the command."""
-    parser = report.command_line(__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
-    parser.add_argument("--rounds", type=int, default=8, help="turns of each library, of which its best counts")
-    args = parser.parse_args()
-
-    rows = []
-    for model in (MODELS[name] for name in report.selection(parser, args.models, MODELS)):
-        try:
-            times, difference = measure(model, args.rounds)
-        except NotImplementedError as reason:
-            report.progress(f"skipped {model.title}: {reason}")
-            continue
-        report.progress(f"{contest.lead(times):6.2f}x  {model.title}")
-        rows.append(
-            [model.title, *report.duration_cells(times, LIBRARIES), f"{difference:.1e}" if difference else "none"]
-        )
-    header = ["Model", *(report.LIBRARIES[library] for library in LIBRARIES), "Lead", "Largest difference"]
-    text = f"{report.provenance('benchmarks.models')}\n\n{report.table(header, rows)}"
-    print(text)
-    if len(rows) == len(MODELS):
-        report.publish(args.docs / "performance.md", "models", text)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import fastnorm
 
-from . import contest, report, roofline
-from .contest import OURS, PEERS
-from .plot import draw_leads
-from .problems import Workload
-from .timing import interleave, keep_freed_memory
-from .workloads import FAMILIES
+from ..harness import contest, report, roofline
+from ..harness.contest import OURS, PEERS
+from ..harness.plot import draw_leads
+from ..harness.problems import Workload
+from ..harness.timing import interleave, keep_freed_memory
+from ..harness.workloads import FAMILIES
 
 _LEGEND = (
     "Lead is the fastest peer's time over ours, and a loss is in bold. Roofline is the least time for the row's flops "
@@ -74,7 +74,7 @@ def main() -> None:
     keep_freed_memory()
     results = {family: [measure(workload, args.rounds) for workload in FAMILIES[family]] for family in families}
     leads = {family: [contest.lead(row.times) for row in rows] for family, rows in results.items()}
-    sections = [report.provenance("benchmarks.compare"), summary(leads), _LEGEND]
+    sections = [report.provenance("benchmarks.commands.compare"), summary(leads), _LEGEND]
     for family, rows in results.items():
         sections.append(report.table([family, *report.LIBRARIES.values(), "Lead", "Roofline"], map(Row.cells, rows)))
     text = "\n\n".join(sections)

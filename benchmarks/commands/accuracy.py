@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from . import contest, report
-from .contest import OURS
-from .problems import DTYPES, Problem, attention, convolution, matmul, streaming
+from ..harness import contest, report
+from ..harness.contest import OURS
+from ..harness.problems import DTYPES, Problem, attention, convolution, matmul, streaming
 
 LIBRARIES = (OURS, "torch", "numpy")
 _LEGEND = (
@@ -108,7 +108,7 @@ def main() -> None:
         report.table([cases.__name__.capitalize(), *titles], ([label, *errors(problem)] for label, problem in cases()))
         for cases in (norms, sums, products, activations)
     ]
-    text = "\n\n".join([report.provenance("benchmarks.accuracy"), _LEGEND, *tables])
+    text = "\n\n".join([report.provenance("benchmarks.commands.accuracy"), _LEGEND, *tables])
     print(text)
     report.publish(args.docs / "accuracy.md", "accuracy", text)
 

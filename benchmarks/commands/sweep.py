@@ -4,10 +4,10 @@ import argparse
 import math
 from collections.abc import Iterator
 
-from . import contest, report
-from .contest import OURS
-from .problems import Workload, matmul
-from .timing import keep_freed_memory, seconds, settle
+from ..harness import contest, report
+from ..harness.contest import OURS
+from ..harness.problems import Workload, matmul
+from ..harness.timing import keep_freed_memory, seconds, settle
 
 LIBRARIES = (OURS, "numpy")
 SERIES = {
@@ -58,7 +58,7 @@ def main() -> None:
     args = parser.parse_args()
 
     keep_freed_memory()
-    print(report.provenance("benchmarks.sweep"))
+    print(report.provenance("benchmarks.commands.sweep"))
     for name in report.selection(parser, args.series, SERIES):
         series = SERIES[name]
         times = [row for i in range(0, len(series), GROUP) for row in measure(series[i : i + GROUP], args.rounds)]

@@ -1,0 +1,1 @@
+"""What the asv suites and the commands share: workloads, checking, timing and reports."""
