@@ -1,0 +1,273 @@
+"""The GEMM driver: out[item] = activation(sum over terms of a[item, term] @ b[item, term] + bias) + residual.
+
+A unit is one block of one item's output. It sums the depth a block at a time: the block of b stays in the
+second-level cache, and a few rows of a in the first, while tiles sweep along the rows of the output.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastnorm._ops.common.epilogue import Epilogue, finish
+from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
+from fastnorm._ops.common.rows import Walk
+from fastnorm._ops.gemm import tile
+from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_rows, dot_tiles
+from fastnorm._ops.gemm.pairs import pair_left, pair_right
+from fastnorm._ops.gemm.tile import Items, Left, Right
+from fastnorm._runtime import tuning
+from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.memory import Pointer, padded
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import Bool, Int, Value, Var, as_value, ceil_div, minimum, round_up, select, unravel
+
+STRIP = tuning.Gemm.STRIP_TILES * tile.ROWS
+
+
+class Matrices(NamedTuple):
+    data: Pointer
+    items: Walk
+    terms: Walk
+    row_stride: Int
+    step: Int
+
+    def view(self, item: Int, term: Int) -> View:
+        return View(self.data + (self.items.offset(item) + self.terms.offset(term)), self.row_stride, self.step)
+
+
+class Gemm(NamedTuple):
+    a: Matrices
+    b: Matrices
+    out: Pointer  # contiguous
+    items: Int
+    terms: Int
+    rows: Int
+    columns: Int
+    depth: Int
+    block_rows: Int
+    block_columns: Int
+    block_depth: Int
+    part: Int  # depth blocks, of all terms, that one unit sums
+    partials: Pointer  # null, or with split-K, where each part's sums go in place of `out`
+    packs_a: Int
+    packs_b: Int
+    b_panel_stride: Int  # 0 for a plain matrix; else b lies in panels already
+    ahead: Int
+    looks_ahead: Int  # a whole block, in panels
+    epilogue: Epilogue | None
+    in_pairs: bool  # of bfloat16; both operands are then packed
+
+    def scratch(self) -> list[Buffer]:
+        """The packed a, the packed b, and the sums of a 16-bit output."""
+        wide = self.out.element.wide
+        width = panel_width(wide)
+        panels = ceil_div(self.block_columns, width)
+        return [
+            Buffer(wide, STRIP * padded(self.block_depth, wide), self.packs_a != 0),
+            Buffer(wide, panels * padded(self.block_depth * width, wide), self.packs_b != 0),
+            Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.out.element is not wide),
+        ]
+
+
+class _Slice(NamedTuple):
+    """One depth block of one unit."""
+
+    rows: Value
+    columns: Value
+    depth: Value
+    a: View
+    b: View
+    sums: Block
+    addend: Block
+    is_last: Value  # and the sums are no part
+    row: Value  # of the whole output
+    column: Value
+    next_block: Value  # from this block of a packed b to the next; 0 if that is not to be prefetched
+
+
+class _Unit(NamedTuple):
+    part: Value
+    item: Value
+    i: Value  # its first row
+    j: Value  # and column
+    rows: Value
+    columns: Value
+
+
+def _unit(job: Gemm, index: Value) -> _Unit:
+    counts = job.items, ceil_div(job.columns, job.block_columns), ceil_div(job.rows, job.block_rows)
+    part, item, column_block, row_block = unravel(index, *counts)
+    i, j = row_block * job.block_rows, column_block * job.block_columns
+    return _Unit(part, item, i, j, minimum(job.rows - i, job.block_rows), minimum(job.columns - j, job.block_columns))
+
+
+def _sums(job: Gemm, unit: _Unit, narrow_sums: Pointer) -> Block:
+    """Where a unit's sums grow: among the partial sums, in scratch if the output would round them, or in place."""
+    row, wide = unit.item * job.rows + unit.i, job.out.element.wide
+    whole = Block(job.out, job.columns).at(row, unit.j)
+    if job.out.element is not wide:
+        whole = Block(narrow_sums, padded(job.block_columns, wide))
+    partial = Block(job.partials, job.columns).at(unit.part * job.items * job.rows + row, unit.j)
+    is_split = job.partials.present
+    return Block(partial.data.where(is_split, whole.data), select(is_split, job.columns, whole.row_stride))
+
+
+def _slices(job: Gemm, start: Value, stop: Value, narrow_sums: Pointer) -> Iterator[_Slice]:
+    wide, depth_blocks = job.out.element.wide, ceil_div(job.depth, job.block_depth)
+    width, b_stride = panel_width(wide), job.b.row_stride
+    for index in loop(start, stop):
+        unit = _unit(job, index)
+        sums = _sums(job, unit, narrow_sums)
+        bias = (job.epilogue.bias + unit.j).only_if(job.epilogue.bias.present) if job.epilogue else Pointer.null(wide)
+        b_start = select(job.b_panel_stride == 0, unit.j * job.b.step, unit.j // width * job.b_panel_stride)
+        first, end = unit.part * job.part, minimum((unit.part + 1) * job.part, job.terms * depth_blocks)
+        for at in loop(first, end):
+            term, block = divmod(at, depth_blocks)
+            k, b = block * job.block_depth, job.b.view(unit.item, term)
+            to_next_columns = job.block_columns // width * job.b_panel_stride - k * b_stride
+            yield _Slice(
+                rows=unit.rows,
+                columns=unit.columns,
+                depth=minimum(job.depth - k, job.block_depth),
+                a=job.a.view(unit.item, term).at(unit.i, k),
+                b=b._replace(data=b.at(k).data + b_start),
+                sums=sums,
+                addend=Block(bias.where(at == first, sums.data), select(at == first, 0, sums.row_stride)),
+                is_last=(at == end - 1) & ~job.partials.present,
+                row=unit.item * job.rows + unit.i,
+                column=unit.j,
+                next_block=job.looks_ahead * select(at == end - 1, to_next_columns, job.block_depth * b_stride),
+            )
+
+
+def _finish_rows(job: Gemm, work: _Slice, first: Int, rows: Int) -> None:
+    unfinished: Bool = job.out.element is not job.out.element.wide
+    if job.epilogue and not unfinished:
+        unfinished = (job.epilogue.activation != 0) | job.epilogue.residual.present
+    if unfinished is not False:
+        with when(work.is_last & unfinished):
+            out = Block(job.out, job.columns).at(work.row + first, work.column)
+            finish(work.sums.at(first), rows, work.columns, out, job.epilogue, work.row + first, work.column)
+
+
+def _left(job: Gemm, a: View, rows: Int, depth: Int, buffer: Pointer) -> Left:
+    wide = buffer.element
+    packed = Left(buffer, padded(job.block_depth, wide), 1)
+    with when(job.packs_a != 0):
+        pack(rows, depth, a, Panels.plain(Block(buffer, packed.row_stride)))
+    if a.data.element is not wide:
+        return packed
+    in_place = job.packs_a == 0
+    return Left(
+        a.data.where(in_place, buffer), select(in_place, a.row_stride, packed.row_stride), select(in_place, a.step, 1)
+    )
+
+
+def _rights(job: Gemm, work: _Slice, buffer: Pointer) -> Iterator[Right]:
+    """b where it lies or in `buffer`: as one operand if they have one type, or else each in its own branch."""
+    b, wide = work.b, buffer.element
+    width = panel_width(wide)
+    packed_ahead = tuning.Gemm.ROWS_AHEAD * width
+    packed = Right(buffer, width, padded(job.block_depth * width, wide), packed_ahead, 0)
+    in_place = Right(
+        b.data, b.row_stride, select(job.b_panel_stride == 0, width, job.b_panel_stride), job.ahead, work.next_block
+    )
+    with when(job.packs_b != 0):
+        run = select(job.b_panel_stride == 0, work.columns, width)
+        for j, count in blocks(0, work.columns, run):
+            source = b._replace(data=b.data + j // width * job.b_panel_stride)
+            pack(
+                work.depth, count, source, Panels(buffer + j // width * packed.panel_stride, width, packed.panel_stride)
+            )
+    if b.data.element is wide:
+        is_in_place = job.packs_b == 0
+        yield Right(
+            b.data.where(is_in_place, buffer),
+            select(is_in_place, in_place.row_stride, packed.row_stride),
+            select(is_in_place, in_place.panel_stride, packed.panel_stride),
+            select(is_in_place, job.ahead, packed_ahead),
+            select(is_in_place, work.next_block, 0),
+        )
+    else:
+        for is_packed in cases(job.in_pairs or job.packs_b != 0):
+            yield packed if is_packed else in_place
+
+
+def multiply_blocks(
+    job: Gemm, start: Value, stop: Value, a_buffer: Pointer, b_buffer: Pointer, narrow_sums: Pointer
+) -> None:
+    for work in _slices(job, start, stop, narrow_sums):
+        for b in _rights(job, work, b_buffer):
+            b = pair_right(b, work.columns, work.depth) if job.in_pairs else b
+            for i, rows in blocks(0, work.rows, STRIP):
+                a = _left(job, work.a.at(i), rows, work.depth, a_buffer)
+                a, depth = (
+                    (pair_left(a, rows, work.depth), ceil_div(work.depth, 2)) if job.in_pairs else (a, work.depth)
+                )
+                tile.multiply(rows, work.columns, depth, a, b, work.sums.at(i), work.addend.at(i))
+                _finish_rows(job, work, i, rows)
+
+
+def multiply_by_dots(job: Gemm, start: Value, stop: Value, *scratch: Pointer) -> None:
+    """For few rows, where both operands run along the depth: each is read once, and nothing is packed."""
+    narrow_sums = scratch[-1]
+    for work in _slices(job, start, stop, narrow_sums):
+        a = Block(work.a.data, work.a.row_stride)
+        # With several tiles of rows, each few rows of b serve them all from the first-level cache.
+        for j, columns in blocks(0, work.columns, select(work.rows > dot_rows(), DOT_COLUMNS, work.columns)):
+            b = work.b.at(0, j)
+            products = dot_tiles(
+                work.rows, columns, Segments(work.depth), a, lambda n: b.at(0, n).data, narrow_sums.element
+            )
+            for i, span, product in products:
+                total = Var(product)
+                with when(work.addend.data.present):
+                    total += work.addend.at(i, j).data[span]
+                work.sums.at(i, j).data[span] = total
+        _finish_rows(job, work, 0, work.rows)
+
+
+class SmallGemms(NamedTuple):
+    """Items that lie evenly spaced, in the working type, and small enough for the first-level cache."""
+
+    a: Left
+    b: Right
+    out: Pointer
+    rows: Int
+    columns: Int
+    depth: Int
+    items: Items
+    packs_b: Int
+    b_step: Int
+
+    @property
+    def packed_size(self) -> Int:
+        return round_up(self.columns, panel_width(self.out.element)) * self.depth
+
+    def scratch(self) -> list[Buffer]:
+        return [Buffer(self.out.element, self.items.together * self.packed_size, self.packs_b != 0)]
+
+
+def multiply_small(job: SmallGemms, start: Value, stop: Value, buffer: Pointer) -> None:
+    """A unit is an item. Each tile runs through a group of them, which spreads the cost of choosing it."""
+    element, items = job.out.element, job.items
+    width = panel_width(element)
+    panels = Panels(buffer, width, job.depth * width)
+    item_size = job.packed_size
+    in_place = as_value(job.packs_b) == 0
+    for first, count in blocks(start, stop, items.together):
+        b = job.b.data + first * items.b
+        with when(~in_place):
+            for item in loop(count):
+                source = View(b + item * items.b, job.b.row_stride, job.b_step)
+                pack(job.depth, job.columns, source, panels._replace(data=panels.data + item * item_size))
+        strides = select(in_place, job.b.row_stride, width), select(in_place, width, panels.panel_stride)
+        tile.multiply(
+            job.rows,
+            job.columns,
+            job.depth,
+            job.a._replace(data=job.a.data + first * items.a),
+            Right(b.where(in_place, panels.data), *strides, None),
+            Block(job.out + first * items.c, job.columns),
+            None,
+            items._replace(together=count, b=select(in_place, items.b, item_size)),
+        )
