@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose
 
 import fastnorm
 from fastnorm import reference
-from fastnorm._ops.operation import plans
+from fastnorm._plan import recipes
 from fastnorm._runtime import jit
 
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16 = map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16))
@@ -68,13 +68,13 @@ def variants_needed(case):
         needed.add((f"{module}.{name}", variant))
         return ctypes.cast(do_nothing, ctypes.c_void_p).value
 
-    plans.clear()
+    recipes.forget()
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(jit, "entry_point", record)
             case.call.run(case.arrays())
     finally:
-        plans.clear()
+        recipes.forget()
     return needed
 
 
@@ -170,7 +170,7 @@ def test_every_row_that_compiles_nothing_more(needs, chosen):
     ("op", "dtype"),
     [
         ("layer_norm", FLOAT16),
-        ("matmul", FLOAT16),
+        ("sum", FLOAT16),
         ("linear", BFLOAT16),
         ("silu", BFLOAT16),
         ("gelu", FLOAT64),
