@@ -3,6 +3,7 @@
     python -m benchmarks.commands.compare     every workload beside NumPy, PyTorch, ONNX Runtime and JAX
     python -m benchmarks.commands.models      the example models beside their peers
     python -m benchmarks.commands.sweep       dips in matmul's speed from one size to the next
+    python -m benchmarks.commands.scaling     a simulation of every workload on 8, 16 and 64 cores
     python -m benchmarks.commands.accuracy    our error beside PyTorch's and NumPy's
 
 asv imports every module of this package, so none may import an optional library at the top. Code that does lives in

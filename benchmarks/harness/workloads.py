@@ -113,6 +113,21 @@ FAMILIES: dict[str, list[Workload]] = {
     ],
 }
 
+# Calls with few rows, heads or samples, which a large team can share only by cutting them otherwise.
+FEW_UNITS = [
+    streaming("layer_norm", "f32", (1, 8_000_000)),
+    streaming("layer_norm_backward", "f32", (1024, 4096)),
+    streaming("layer_norm_backward", "f32", (4, 1_000_000)),
+    streaming("softmax", "f32", (1, 4_000_000)),
+    streaming("sum", "f32", (1, 16_000_000), axis=(1,)),
+    group_norm("f32", (1, 32, 64, 64, 64), 8),
+    attention("f32", (1, 8, 5, 128), 8, 8192),
+    matmul("f32", (), 64, 32768, 64),
+    linear("f32", 64, 4096, 576),
+    convolution("conv3d", "f32", (1, 128, 16, 24, 24), 128, 3, padding=1),
+    convolution("conv_transpose3d_backward", "f32", (12, 64, 4, 14, 14), 64, 3, padding=1),
+]
+
 WORKLOADS = {workload.name: workload for family in FAMILIES.values() for workload in family}
 
 # A mid-sized workload of each family, for the benchmarks that would take too long over the whole list.

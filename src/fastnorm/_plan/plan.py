@@ -9,7 +9,7 @@ from fastnorm._plan.arguments import UnsupportedTypeError
 from fastnorm._plan.operand import Address, Operand, Shape, Table, contiguous_strides
 from fastnorm._plan.size import Condition, Size, choose, flag, larger, smaller
 from fastnorm._runtime import program, target, tuning
-from fastnorm._runtime.board import BOARD_BYTES, RECORD_BYTES, Launch
+from fastnorm._runtime.board import BOARD_BYTES, JOB, RECORD_BYTES, Launch
 from fastnorm._runtime.machine import WORD
 from fastnorm._runtime.objects import array_constructor
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, NULL_BASE, TABLES_BASE, WORKSPACE_BASE, Header
@@ -96,11 +96,9 @@ class Plan:
         apart = round_up(scratch, tuning.PAGE_BYTES) + tuning.PAGE_BYTES
         scratch = choose((team > 1) & (scratch > 0), apart, scratch)
         team = 1 if self._team.is_rehearsal else smaller(team, ceil_div(units, grain))  # no stretch is empty
-        words = [0] * len(Launch._fields)
+        words = [0] * JOB
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
-        words[: len(Launch._fields)] = Launch(
-            kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words)
-        )
+        words[:JOB] = Launch(kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words))
         self._launches.append(words)
         self._scratch_bytes = larger(self._scratch_bytes, team * scratch)
 
