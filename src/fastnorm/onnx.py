@@ -1,8 +1,8 @@
 """Operators that let ONNX's ``ReferenceEvaluator`` run on fastnorm's kernels.
 
 ``OPERATORS`` holds LayerNormalization, RMSNormalization, MatMul, Softmax, Gelu, Conv and ConvTranspose. A node that
-fastnorm does not cover, such as a 4-D convolution, runs on ONNX's own implementation. A Softmax row that is all ``-inf``
-gives zeros, where ONNX gives NaN.
+fastnorm does not cover, such as a 4-D convolution, runs on ONNX's own implementation. A Softmax row that is all
+``-inf`` gives zeros, where ONNX gives NaN.
 
 Examples
 --------

@@ -90,10 +90,11 @@ def _torch_array(tensor: Any, lasting: bool) -> np.ndarray:
     dtype = _numpy_type(tensor.dtype)
     if tensor.is_neg() or tensor.is_conj():
         tensor = tensor.detach().resolve_neg().resolve_conj()
-    storage = tensor.untyped_storage()
+    storage = tensor.untyped_storage()  # which a sparse tensor refuses
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
-    if storage.data_ptr() and not lasting:  # autograd's zeros have no memory
+    has_memory = tensor.data_ptr() > tensor.storage_offset() * dtype.itemsize  # unlike autograd's zeros
+    if has_memory and not lasting:
         return np.asarray(_TorchMemory(tensor, storage, dtype.itemsize)).view(dtype)
     if dtype == BFLOAT16.dtype:
         tensor = tensor.detach().view(sys.modules["torch"].int16)
