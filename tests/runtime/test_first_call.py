@@ -14,6 +14,7 @@ from processes import needs_linux, run_alone, run_python
 import fastnorm
 from fastnorm._runtime.signals import deferred_signals
 
+LATE_IMPORT = "<module>", "numba.cpython.unicode"
 PRINT_FOLDER = "from fastnorm._runtime import cache; print(cache.folder())"
 
 
@@ -22,20 +23,17 @@ def check_a_call():
 
 
 def interrupt_numbas_imports():
-    """Press Ctrl-C at each import of the first compilation, which is when Numba fills its registries."""
-    pressed, armed = [], True
+    """Press Ctrl-C as a module that Numba imports late has registered its types, which it may do only once."""
 
-    def press(event, arguments):
-        if armed and event == "import" and arguments[0].startswith("numba.cpython"):
-            pressed.append(arguments[0])
-            if len(pressed) > 3:
-                signal.raise_signal(signal.SIGINT)
+    def press(frame, event, argument):
+        if event == "return" and (frame.f_code.co_name, frame.f_globals.get("__name__")) == LATE_IMPORT:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.addaudithook(press)
+    sys.setprofile(press)
     with pytest.raises(KeyboardInterrupt):
         check_a_call()
-    armed = False
     check_a_call()
     assert numba.njit(lambda text: text.upper())("own") == "OWN"
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

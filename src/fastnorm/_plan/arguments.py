@@ -146,6 +146,12 @@ def integers(name: str, value: Any, depth: int = 2) -> Any:
     """None, an int or tuples of ints, `depth` deep: hashable, and never a float that a plan cache takes for one."""
     if value is None or type(value) is int:
         return value
+    if type(value) is tuple and depth and len(value) <= MAX_AXES:  # the usual case, which needs no copy
+        for item in value:
+            if type(item) is not int:
+                break
+        else:
+            return value
     if not (isinstance(value, (tuple, list, range)) or (isinstance(value, np.ndarray) and value.ndim)):
         return integer(name, value)
     if not depth:

@@ -46,7 +46,7 @@ def _array(tensor: Tensor | None) -> Any:
     """Return a NumPy view of the tensor's memory; ``None`` stays ``None``."""
     if tensor is None:
         return None
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise ValueError(f"fastnorm runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
     return plain_array("an argument", tensor)
 
