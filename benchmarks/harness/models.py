@@ -53,14 +53,16 @@ def _published(repository: str) -> tuple[dict[str, np.ndarray], Any]:
         from tokenizers import Tokenizer
     except ImportError as error:
         raise NotImplementedError(f"{error.name} is not installed") from error
-    tokenizer = Tokenizer.from_file(_download(repository, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(_download(repository, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
     return load_file(_download(repository, "model.safetensors")), tokenizer
 
 
 def _minilm(batch: int, length: int, library: str) -> Call:
     example = _example("minilm")
     weights, tokenizer = _published(example.MODEL)
-    first, *text, last = tokenizer.encode(" ".join(example.SENTENCES), padding=None).ids
+    first, *text, last = tokenizer.encode(" ".join(example.SENTENCES)).ids
     ids = np.pad(np.resize(text, (batch, length - 2)), ((0, 0), (1, 1)), constant_values=(first, last))
     if library == "onnxruntime":
         session = contest.contender(library).session(_download(MINILM_GRAPH, "onnx/model.onnx"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,12 @@ from fastnorm._simd.memory import Pointer
 Shape: TypeAlias = tuple[int, ...]
 
 
-def contiguous_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def contiguous_strides(shape: Sequence[int], axes: Sequence[int] = ()) -> Shape:
+    """With the axes in this order in memory, the outermost first; by default in C order."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(axes or range(len(shape))):
+        strides[axis], stride = stride, stride * shape[axis]
+    return tuple(strides)
 
 
 def merge_axes(shape: Iterable[int], *strides: Iterable[int]) -> list[Shape]:
@@ -92,6 +97,11 @@ class Operand:
         low, high = sum(smaller(reach, 0) for reach in reaches), sum(larger(reach, 0) for reach in reaches)
         return self.offset + low, self.offset + high + self.element.size
 
+    def memory_order(self) -> list[int]:
+        """Its axes, the outermost first. One with a stride of 0 stays beside the one before it."""
+        strides = list(itertools.accumulate(map(abs, self.strides), lambda before, own: own or before, initial=1 << 61))
+        return sorted(range(self.ndim), key=lambda axis: (-strides[axis + 1], bool(self.shape[axis] == 1)))
+
     def step(self, start: int = 0, stop: int | None = None) -> int | None:
         """The one stride that runs through these axes in C order, if there is one."""
         axes = merge_axes(self.shape[start:stop], self.strides[start:stop]) or [(1, 1)]
@@ -150,3 +160,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape | None:
     axes = zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True)
     full = tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
     return full if all(can_broadcast(shape, full) for shape in shapes) else None
+
+
+def result_axes(order: str, x: Operand) -> Sequence[int]:
+    """For `Plan.result`, from the option ``order``."""
+    if order not in ("C", "K"):
+        raise ValueError(f"order is {order!r}, expected 'C' or 'K'")
+    return x.memory_order() if order == "K" else ()

@@ -54,23 +54,25 @@ class Plan:
         self._tables = [0]
         self._shared_bytes = self._scratch_bytes = 0
 
-    def result(self, name: str, out: Operand | None, shape: Shape, element: Element) -> Operand:
-        """The array that the call returns: `out`, or a new one."""
+    def result(
+        self, name: str, out: Operand | None, shape: Shape, element: Element, axes: Sequence[int] = ()
+    ) -> Operand:
+        """The array that the call returns: `out`, or a new one whose `axes` lie in this order, by default C's."""
         if out is None:
             _check_allocation(shape, element)
             self._next_base += 1
             assert self._next_base <= self._first_new + program.MAX_ARRAYS
-            return Operand(self._next_base - 1, element, shape, contiguous_strides(shape))
+            return Operand(self._next_base - 1, element, shape, contiguous_strides(shape, axes))
         if out.shape != shape:
             raise ValueError(f"{name} has shape {out.shape}, expected {shape}")
         if out.element is not element:
             raise UnsupportedTypeError(f"{name} has type {out.element.name}, expected {element.name}")
         return out
 
-    def temporary(self, shape: Shape, element: Element) -> Operand:
+    def temporary(self, shape: Shape, element: Element, axes: Sequence[int] = ()) -> Operand:
         """Memory that passes from one launch to later ones."""
         _check_allocation(shape, element)
-        operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape), self._shared_bytes)
+        operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape, axes), self._shared_bytes)
         self._shared_bytes += round_up(operand.nbytes, CACHE_LINE)
         return operand
 
@@ -124,7 +126,8 @@ class Plan:
     def _result_words(self, result: Operand | None) -> list[int]:
         if result is None or result.base < self._first_new:
             return [result.base if result else NULL_BASE, 0, 0]
-        return [result.base, id(result.element.dtype), result.ndim, *result.shape]
+        strides = (stride * result.element.size for stride in result.strides)
+        return [result.base, id(result.element.dtype), result.ndim, *result.shape, *strides]
 
     def assemble(
         self, returned: Operand | tuple[Operand | None, ...], arrays: Sequence[Operand], outs: Sequence[Operand]

@@ -39,7 +39,7 @@ class Header(NamedTuple):
 _HEADER_BYTES = len(Header._fields) * WORD
 # A guard: two arrays, each as (base, first byte, end byte), that must lie apart unless they may coincide.
 _GUARD_BYTES = 7 * WORD
-# A result: its base, the address of its dtype if it is to be allocated, and its axes, whose sizes follow.
+# A result: its base, the address of its dtype if it is to be allocated, and its axes, whose sizes and strides follow.
 _BASE, _DTYPE, _NDIM, _SIZES = range(4)
 # Jobs name memory as a base and an offset. The call's arguments follow these, and then the new results.
 NULL_BASE, TABLES_BASE, WORKSPACE_BASE, FIRST_ARRAY_BASE = range(4)
@@ -112,9 +112,8 @@ def _result(known: int, constructor: int, at: int, arrays: int, bases: int) -> i
         objects.hold(given)
         return int(given)
     objects.hold(dtype)
-    array = call(
-        constructor, tuple_item(known, objects.NDARRAY), dtype, words(at)[_NDIM], at + _SIZES * WORD, 0, 0, 0, 0
-    )
+    ndim, sizes = words(at)[_NDIM], at + _SIZES * WORD
+    array = call(constructor, tuple_item(known, objects.NDARRAY), dtype, ndim, sizes, sizes + ndim * WORD, 0, 0, 0)
     if array:
         words(bases)[base] = field(array, objects.DATA)
     return int(array)
@@ -156,7 +155,7 @@ def _execute(known: int, arguments: int, count: int) -> int:
             objects.set_tuple_item(returned, index, result)
         else:
             returned = result
-        at += (_SIZES + words(at)[_NDIM]) * WORD
+        at += (_SIZES + 2 * words(at)[_NDIM]) * WORD
 
     thread_state = objects.release_gil()
     for _ in range(header[LAUNCHES]):
