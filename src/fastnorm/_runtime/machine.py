@@ -38,9 +38,9 @@ def _pointer(builder: Any, address: Any, kind: Any = _I64) -> Any:
     return builder.inttoptr(address, kind.as_pointer())
 
 
-def _call_llvm(builder: Any, name: str, *arguments: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+def _call_llvm(builder: Any, name: str, *arguments: Any, result: Any = None) -> Any:
+    kind = ir.FunctionType(result or ir.VoidType(), [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 words = _instruction(types.CPointer(types.intp))(_pointer)
@@ -114,13 +114,13 @@ def _mxcsr(builder: Any, instruction: str, value: Any) -> Any:
 def float_mode(builder: Any) -> Any:
     """This thread's rounding and flush-to-zero flags."""
     if target.IS_ARM:
-        return builder.asm(ir.FunctionType(_I64, []), "mrs $0, fpcr", "=r", [], side_effect=True)
+        return _call_llvm(builder, "llvm.aarch64.get.fpcr", result=_I64)
     return _mxcsr(builder, "stmxcsr", _I64(0)) if target.IS_X86 else _I64(0)
 
 
 @_instruction(types.void)
 def set_float_mode(builder: Any, mode: Any) -> None:
     if target.IS_ARM:
-        builder.asm(ir.FunctionType(ir.VoidType(), [_I64]), "msr fpcr, $0", "r", [mode], side_effect=True)
+        _call_llvm(builder, "llvm.aarch64.set.fpcr", mode)
     elif target.IS_X86:
         _mxcsr(builder, "ldmxcsr", mode)

@@ -120,5 +120,5 @@ class Conv:
     STRETCH = 64  # positions of a sheet that Winograd's method transforms at once, to stay in cache
     DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
     SMALL_CHANNELS = 64  # whose rows stay in the second
-    PART_POSITIONS, MOST_PARTS = 2048, 32  # each part of a weight's gradient writes a whole weight
+    PART_POSITIONS = 512  # each part of a weight's gradient writes a whole weight, which then costs under 2%
     LONG_FILTER = 32  # taps along the width, beyond which a copy of the input for each would outgrow the caches

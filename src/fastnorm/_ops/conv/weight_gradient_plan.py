@@ -70,8 +70,8 @@ def correlate(
         zero(plan, dweight)
         return
     layout = _slab_of_large(large, axes, wide)
-    affordable = larger(small.nbytes + large.nbytes, 1 << 22) // (8 * dweight.size * wide.size)
-    most_parts = smaller(small.size // small.shape[1] // Conv.PART_POSITIONS, affordable, Conv.MOST_PARTS)
+    affordable = larger(small.nbytes + large.nbytes, 1 << 22) // (2 * dweight.size * wide.size)
+    most_parts = smaller(small.size // small.shape[1] // Conv.PART_POSITIONS, affordable)
     split = SplitSum(plan, planned(layout.boxes.total), most_parts)
     out = dweight if split.parts == 1 and dweight.element is wide else split.partials(dweight, wide)
     if taps < volume:

@@ -148,6 +148,11 @@ def route_of(factors: Factors, element: Element) -> Route:
     )
 
 
+def _factors(threads: int) -> list[int]:
+    """Small ones, since a block reads least when it is about square."""
+    return [factor for factor in (2, 3, 4, 6, 8, 12, 16) if factor < threads]
+
+
 def block_of(factors: Factors, route: Route, wide: Element, others: int, team: int, threads: int) -> list[int]:
     """The rows and columns of a unit, for which the team ends soonest. There are `others` such outputs."""
     rows, _, columns = factors.sizes
@@ -163,13 +168,18 @@ def block_of(factors: Factors, route: Route, wide: Element, others: int, team: i
         height, span = smaller(block_rows, rows), smaller(block_columns, columns)
         return ceil_div(units, team) * (height * span + row_cost * height + column_cost * span + start)
 
-    def sizes(count: int, most: int, multiple: int) -> list[int]:
-        fewest = ceil_div(count, most)
-        counts = [fewest, *(round_up(fewest * halves // 2, team) for halves in (2, 3, 4, 8, 16) if team > 1)]
-        return [round_up(ceil_div(count, blocks), multiple) for blocks in counts]
-
-    heights = sizes(rows, route.most_rows, tile.ROWS)
-    spans = sizes(columns, route.most_columns, tile.panels_of(rows) * panel_width(wide))
-    costs = [(cost(*block), block) for block in itertools.product(heights, spans)]
+    fewest_down, fewest_across = ceil_div(rows, route.most_rows), ceil_div(columns, route.most_columns)
+    all_halves = (2, 3, 4, 8, 16) if team > 1 else ()
+    # Rows are cut for the whole team, or for a factor of it; the columns then complete a multiple of the team.
+    downs = [fewest_down, *(round_up(fewest_down * halves // 2, team) for halves in all_halves)]
+    downs += [round_up(fewest_down, factor) for factor in _factors(threads) if all_halves]
+    costs, panels = [], tile.panels_of(rows) * panel_width(wide)
+    for down in downs:
+        height = round_up(ceil_div(rows, down), tile.ROWS)
+        strips = others * ceil_div(rows, height)
+        acrosses = [round_up(strips * (fewest_across * halves // 2), team) // strips for halves in all_halves]
+        for across in [fewest_across, *acrosses]:
+            block = height, round_up(ceil_div(columns, across), panels)
+            costs.append((cost(*block), block))
     affordable = functools.reduce(smaller, [cost for cost, _ in costs]) * (100 + tuning.Gemm.BALANCE_PERCENT) // 100
     return cheapest((choose(cost <= affordable, math.prod(block), 1 << 61), block) for cost, block in costs)
