@@ -54,6 +54,8 @@ def assert_same_values(results, expected, dtype, note=""):
     """Assert that two lists of results differ by no more than the rounding of ``dtype``."""
     for y, wanted in zip(results, expected, strict=True):
         assert (y.shape, y.dtype) == (wanted.shape, wanted.dtype), note
+        if y.tobytes() == wanted.tobytes() and np.isfinite(y).all():  # the usual case, at a fraction of the cost
+            continue
         y, wanted = np.asarray(y, np.float64), np.asarray(wanted, np.float64)
         limit = _ROUNDING[dtype] * np.abs(wanted).max()
         error = np.abs(y - wanted).max()

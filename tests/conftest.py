@@ -1,8 +1,12 @@
 """Fixtures and settings that make every run of the tests the same run."""
 
+import gc
+import os
+
 import numpy as np
 import pytest
 import targets
+from calls import FAMILY_OF
 from hypothesis import HealthCheck, settings
 
 # No deadline, because an example may have to compile a kernel.
@@ -15,6 +19,36 @@ settings.load_profile("repeatable")
 @pytest.fixture
 def rng():
     return np.random.default_rng(2023)
+
+
+def pytest_configure():
+    # Workers inherit this. BLAS's threads spin after each product of a twin, on the core that another worker needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def family_of(item):
+    """The family whose kernels a test runs, by its folder or by a parameter named `family`, `call` or `op`."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    op = getattr(parameters.get("call"), "op", parameters.get("op"))
+    for name in item.path.parent.name, parameters.get("family"), FAMILY_OF.get(str(op)):
+        if name in FAMILY_OF.values():
+            return name
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+def pytest_collection_modifyitems(items):
+    """Give each family to one worker, so that no two compile the same kernel.
+
+    xdist hands out the largest groups first, so the tests that span families come last and find the cache filled.
+    """
+    for item in items:
+        if family := family_of(item):
+            item.add_marker(pytest.mark.xdist_group(family))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # tracing a kernel makes garbage, and each collection would walk every test
 
 
 def pytest_addoption(parser):

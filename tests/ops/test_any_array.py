@@ -35,8 +35,8 @@ class OnlyArrayMethod:
 
 @pytest.mark.parametrize("call", COMPUTING, ids=str)
 def test_layout_of_the_inputs(call):
-    for dtype, layout in itertools.product(some_types(call), INPUT_LAYOUTS):
-        arrays = call.arrays(dtype)
+    drawn = {dtype: call.arrays(dtype) for dtype in some_types(call)}
+    for (dtype, arrays), layout in itertools.product(drawn.items(), INPUT_LAYOUTS):
         # One argument at a time too: a fast path may look at the strides of the first alone.
         alone = [] if call.is_large or len(arrays) == 1 else [[key] for key in arrays]
         for keys in [list(arrays), *alone]:

@@ -59,10 +59,11 @@ def run_guarded(name, dtype):
     call = find(name)
     # An unaligned array cannot touch the page, so it stops one byte short.
     placements = [(np.asarray, gap) for gap in (0, 1)] + [(view, 0) for view in ([] if call.is_large else VIEWS)]
+    drawn = call.arrays(dtype)
     for (layout, gap), side in itertools.product(placements, ("start", "end")):
         note = f"{name}, {dtype}, {layout.__name__}, {gap} bytes from a guard page at the {side}"
         print(note, file=sys.stderr, flush=True)  # after a fault, the last line names the culprit
-        arrays = {key: layout(array) for key, array in call.arrays(dtype).items()}
+        arrays = {key: layout(array) for key, array in drawn.items()}
         expected = call.run(arrays)
         inputs = {key: Guarded(array, side, gap, writable=False).array for key, array in arrays.items()}
         assert_same_values(call.run(inputs), expected, dtype, note)
@@ -89,7 +90,7 @@ def run_logged(log, function, *arguments):
             sys.stderr = sys.__stderr__
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def in_worker(tmp_path_factory):
     """Run a function in a process that serves every test until it dies, and raise ``ChildProcessError`` if it does."""
     log = tmp_path_factory.mktemp("worker") / "log"

@@ -10,21 +10,36 @@ from processes import run_python
 
 import fastnorm
 
-CHEAP_CALL = """
+pytestmark = pytest.mark.xdist_group("cache")  # so that one worker fills the module's folder
+
+PUBLIC_CALL = """
+dx = fastnorm.dropout_backward(np.arange(8, dtype=np.float32), np.array([0b10100110], np.uint8), 2.0)
+assert dx.tolist() == [0, 2, 4, 0, 0, 10, 0, 14], dx
+"""
+# A public call first compiles the executor and the pool, for seconds. These take the same road through the cache.
+TINY_ENTRIES = """
+for name in "abc":
+    address = jit.entry_point(name, "", lambda: lambda x: x + 1)
+    assert ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_ssize_t)(address)(41) == 42
+"""
+SCRIPT = """
+{prelude}
+import ctypes
 import numpy as np
 from numba.core import event
 import fastnorm
+from fastnorm._runtime import jit
 
-with event.install_recorder("numba:compile") as recorder:
-    dx = fastnorm.dropout_backward(np.arange(8, dtype=np.float32), np.array([0b10100110], np.uint8), 2.0)
-assert dx.tolist() == [0, 2, 4, 0, 0, 10, 0, 14], dx
+with event.install_recorder("numba:run_pass") as recorder:
+    exec({work!r}, globals())
 print(len(recorder.buffer))
 """
 
 
-def compiles(cache, prelude="", **variables):
-    """Check one result in a new process, and return whether that took a compilation."""
-    return int(run_python("-c", prelude + CHEAP_CALL, env={"NUMBA_CACHE_DIR": cache, **variables})) > 0
+def compiles(cache, work=TINY_ENTRIES, prelude="", **variables):
+    """Check a result in a new process, and return whether that took a compilation."""
+    script = SCRIPT.format(prelude=prelude, work=work)
+    return int(run_python("-c", script, env={"NUMBA_CACHE_DIR": cache, **variables})) > 0
 
 
 def kernels(folder):
@@ -55,11 +70,12 @@ print(len(recorder.buffer))
     assert not kernels(tmp_path)
 
 
-def test_a_second_process_loads_from_numba_cache_dir(cache):
-    before = kernels(cache / "fastnorm")
+def test_a_second_process_loads_from_numba_cache_dir(tmp_path):
+    assert compiles(tmp_path, PUBLIC_CALL)
+    before = kernels(tmp_path / "fastnorm")
     assert before
-    assert not compiles(cache)
-    assert kernels(cache) == before
+    assert not compiles(tmp_path, PUBLIC_CALL)
+    assert kernels(tmp_path) == before
 
 
 def test_the_default_folder_is_the_users(tmp_path):

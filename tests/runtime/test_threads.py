@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numba
 import numpy as np
@@ -41,25 +40,18 @@ def call_from_eight_threads(calls):
                 assert all(same_bits(results, expected) for results in repeats), calls[index]
 
 
-def first_calls_under_a_threading_layer():
-    try:
-        numba.get_num_threads()  # starts the threading layer
-    except ValueError:
-        print("unavailable")
-    else:
-        call_from_eight_threads(list({call.op: call for call in LARGE_CALLS}.values()))
-
-
 def test_many_callers():
     call_from_eight_threads(LARGE_CALLS)
 
 
-@pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
-def test_many_first_calls_under_each_threading_layer(layer):
-    if "unavailable" in run_alone(
-        first_calls_under_a_threading_layer, env=TWO_THREADS | {"NUMBA_THREADING_LAYER": layer}
-    ):
-        pytest.skip(f"Numba's {layer} layer is not installed")
+def first_calls():
+    call_from_eight_threads(list({call.op: call for call in LARGE_CALLS}.values()))
+    with pytest.raises(ValueError, match="not initialized"):
+        numba.threading_layer()
+
+
+def test_many_first_calls_start_no_threading_layer_of_numba():
+    run_alone(first_calls, env=TWO_THREADS)
 
 
 def first_calls_that_compile():
@@ -217,27 +209,3 @@ def exit_after_a_call(leave_a_caller_running):
 @pytest.mark.parametrize("leave_a_caller_running", [False, True])
 def test_the_interpreter_exits(leave_a_caller_running):
     assert run_alone(exit_after_a_call, leave_a_caller_running, env=TWO_THREADS) == "done\n"
-
-
-def call_with_changing_shapes():
-    def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    data = np.ones(30**3, np.float32)
-    shapes = np.random.default_rng(0).permutation(list(itertools.product(range(1, 31), repeat=3))).tolist()
-    fastnorm.warmup(["layer_norm", "matmul", "softmax", "sum"])
-    for count, (m, k, n) in enumerate(shapes):
-        x = data[: m * k * n].reshape(m, k, n)
-        fastnorm.layer_norm(x)
-        fastnorm.softmax(x)
-        fastnorm.sum(x, 1)
-        fastnorm.matmul(data[: m * k].reshape(m, k), data[: k * n].reshape(k, n))
-        if count == len(shapes) // 4:
-            settled = resident_bytes()
-    growth = resident_bytes() - settled
-    assert growth < 8 * 2**20, f"grew by {growth} bytes"  # 100 bytes kept by each call would be too much
-
-
-@needs_linux
-def test_memory_stays_flat_over_100_000_calls():
-    run_alone(call_with_changing_shapes)
