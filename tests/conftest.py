@@ -27,10 +27,10 @@ def pytest_configure():
 
 
 def family_of(item):
-    """The family whose kernels a test runs, by its folder or by a parameter named `family`, `call` or `op`."""
+    """The family whose kernels a test runs, by its folder or by a parameter named `call` or `op`."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     op = getattr(parameters.get("call"), "op", parameters.get("op"))
-    for name in item.path.parent.name, parameters.get("family"), FAMILY_OF.get(str(op)):
+    for name in item.path.parent.name, FAMILY_OF.get(str(op)):
         if name in FAMILY_OF.values():
             return name
     return None

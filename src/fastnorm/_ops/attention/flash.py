@@ -1,64 +1,65 @@
-"""Attention for many queries. A unit is one block of one head's queries.
+"""Flash attention, for many queries. A unit is one block of one head's queries, on one part of the keys.
 
 Everything is transposed, with a query in each lane: scores = k @ q.T and sums = v.T @ weights. The tile then reads k
 and v where they lie, and the online softmax needs no sum or maximum across lanes.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.attention.heads import HIDDEN, Attention, add_seen_values, masked
+from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
+from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
+from fastnorm._ops.attention.merging import partial_size
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
-from fastnorm._ops.softmax.forward import finite_peak, share
-from fastnorm._simd.control import blocks, cases, loop, repeat_while, when
-from fastnorm._simd.element import Element
+from fastnorm._ops.softmax.forward import finite_peak, reciprocal
+from fastnorm._runtime import tuning
+from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.element import LARGEST, Element
 from fastnorm._simd.math import exp_nonpositive
-from fastnorm._simd.memory import Pointer, Scratch, Span, padded, spans
+from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane, from_lanes, iota
 from fastnorm._simd.value import (
     I32,
     Int,
     Value,
     Var,
+    as_value,
     ceil_div,
-    clamp,
     constant,
     fma,
-    is_finite,
     maximum,
     minimum,
     select,
+    unravel,
 )
 
-KEYS = 16 * tile.ROWS  # of a block, whose scores stay in the first-level cache
+KEYS = tuning.Attention.KEY_TILES * tile.ROWS
 
 
 def block_queries(element: Element) -> int:
-    return max(32, panel_width(element))
+    return max(tuning.Attention.QUERIES, panel_width(element))
 
 
-def scratch_pieces(job: Attention) -> list[tuple[Element, Int]]:
-    """q.T, scores, weights, sums, each query's peak and total, and rows of k, v or out in the working type."""
-    wide = job.out.data.element.wide
-    lanes = block_queries(wide)
-    counts = (
-        job.depth * lanes,
-        KEYS * lanes,
-        KEYS * lanes,
-        job.width * lanes,
-        lanes,
-        lanes,
-        KEYS * padded(job.depth + job.width, wide),
-    )
-    return [(wide, count) for count in counts]
+class Flash(NamedTuple):
+    attention: Attention
+    part: Int  # keys
+    partials: Pointer  # null for one part; else (head, part, query, partial result), as `merge_parts` reads it
+
+    def scratch(self) -> list[Buffer]:
+        """q.T, scores, sums, each query's peak and total, and rows of k, v or out in the working type."""
+        job, lanes = self.attention, block_queries(self.attention.wide)
+        rows = KEYS * padded(job.depth + job.width, job.wide)
+        sizes = job.depth * lanes, KEYS * lanes, job.width * lanes, lanes, lanes, rows
+        return [Buffer(job.wide, size) for size in sizes] + careful_scratch(job)
 
 
 class _State(NamedTuple):
     q: Block
-    scores: Block
-    weights: Block
+    scores: Block  # which become the weights
     sums: Block
     peaks: Pointer
     totals: Pointer
@@ -68,7 +69,7 @@ class _State(NamedTuple):
 class _Queries(NamedTuple):
     head: Value
     first: Value
-    count: Int
+    number: Value
 
 
 def _right(block: Block) -> Right:
@@ -79,7 +80,7 @@ def _widened(rows: View, count: Int, columns: Int, buffer: Block) -> View:
     if rows.data.element is buffer.data.element:
         return rows
     pack(count, columns, rows, Panels.plain(buffer))
-    return View(*buffer, constant(1, count.kind))
+    return View(*buffer, 1)
 
 
 def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
@@ -89,7 +90,7 @@ def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
 
 def _hide(job: Attention, queries: _Queries, first_key: Int, keys: Int, scores: Block) -> None:
     lanes = scores.data.element.lanes
-    for at, count in blocks(0, queries.count, lanes):
+    for at, count in blocks(0, queries.number, lanes):
         span, first_query = Span(at, lanes), queries.first + at
         with when(job.allowed.data.present | job.added.data.present):
             masks = [mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)]
@@ -118,7 +119,7 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 high.set(maximum(high, state.scores.at(minimum(key + turn, keys - 1)).data[span]))
         peak, total = finite_peak(maximum(*highest)), Var(constant(0, highest[0].kind, lanes))
         for key in loop(keys):
-            weight = state.weights.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
+            weight = state.scores.at(key).data[span] = exp_nonpositive(state.scores.at(key).data[span] - peak)
             total += weight
         decay = exp_nonpositive(state.peaks[span] - peak)
         state.peaks[span], state.totals[span] = peak, fma(state.totals[span], decay, total)
@@ -127,19 +128,17 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 state.sums.at(column).data[span] *= decay
 
 
-def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful: Value) -> None:
+def _sum_over_keys(job: Attention, queries: _Queries, state: _State, first_key: Int, end_key: Int) -> None:
     lanes = state.sums.row_stride
-    # Only the careful way needs the scores again; otherwise the weights overwrite them, to spare the cache.
-    state = state._replace(weights=Block(state.weights.data.where(is_careful, state.scores.data), lanes))
-    fill(state.peaks, lanes, HIDDEN)
+    fill(state.peaks, lanes, -LARGEST[job.wide.kind])
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
     k, v = job.k.view(queries.head), job.v.view(queries.head)
-    for first, keys in blocks(0, clamp(queries.first + queries.count - 1 + job.lead, 0, job.keys), KEYS):
+    for first, keys in blocks(first_key, minimum(queries.first + queries.number - 1 + job.lead, end_key), KEYS):
         rows = _widened(k.at(first), keys, job.depth, state.rows)
         tile.multiply(
             keys,
-            queries.count,
+            queries.number,
             job.depth,
             Left(*rows),
             _right(state.q),
@@ -147,57 +146,63 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, is_careful:
             Block(Pointer.null(rows.data.element), 0),
         )
         _hide(job, queries, first, keys, state.scores)
-        _soften(state, queries.count, keys, job.width, first == 0)
+        _soften(state, queries.number, keys, job.width, first == first_key)
         rows = _widened(v.at(first), keys, job.width, state.rows)
-        for careful in cases(is_careful):
-            if careful:
-                factors = rows.transposed, state.weights
-                add_seen_values(job.width, queries.count, keys, *factors, state.sums, state.scores.data, False)
-            else:
-                tile.multiply(
-                    job.width,
-                    queries.count,
-                    keys,
-                    Left(*rows.transposed),
-                    _right(state.weights),
-                    state.sums,
-                    state.sums,
-                )
+        tile.multiply(
+            job.width, queries.number, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums
+        )
 
 
-def _divide(state: _State, queries: Int, width: Int) -> Value:
-    """Finish the sums, and return whether all are finite."""
-    lanes, is_spoiled = state.totals.element.lanes, Var(False)
-    for at, count in blocks(0, queries, lanes):
-        span, factor = Span(at, lanes), share(state.totals[Span(at, lanes)])
+def _divide(state: _State, queries: Int, width: Int) -> None:
+    """Finish the sums. Each query's peak gives way to a witness, which is 0 if all its sums are finite."""
+    lanes = state.totals.element.lanes
+    for at in loop(0, queries, lanes):
+        span, factor = Span(at, lanes), reciprocal(state.totals[Span(at, lanes)])
         witness = Var(constant(0, factor.kind, lanes))
         for column in loop(width):
             value = state.sums.at(column).data[span] = state.sums.at(column).data[span] * factor
-            witness += value
-        is_spoiled.set(is_spoiled | any_lane(~is_finite(Span(at, lanes, count).keep(witness))))
-    return ~is_spoiled
+            witness += value * 0
+        state.peaks[span] = witness
 
 
-def attend(job: Attention, start: Int, stop: Int, scratch: Scratch) -> None:
-    wide = job.out.data.element.wide
-    q, scores, weights, sums, peaks, totals, rows = (scratch.take(*piece) for piece in scratch_pieces(job))
+def _finish(job: Attention, queries: _Queries, state: _State, careful: Sequence[Pointer]) -> None:
+    lanes, out = job.wide.lanes, job.out.view(queries.head).at(queries.first)
+    _divide(state, queries.number, job.width)
+    pack(queries.number, job.width, View(*state.sums, 1).transposed, Panels.plain(state.rows))
+    for query in loop(queries.number):
+        for span in spans(job.width, lanes):
+            out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]
+        with when(doubt(state.peaks[query], state.totals[query]), likely=False):
+            attend_carefully(job, queries.head, queries.first + query, *careful)
+
+
+def _store_partials(job: Attention, queries: Int, state: _State, partials: Block) -> None:
+    pack(queries, job.width, View(*state.sums, 1).transposed, Panels.plain(partials))
+    for query in loop(queries):
+        end = partials.at(query, job.width).data
+        end[0], end[1] = state.peaks[query], state.totals[query]
+
+
+def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
+    job, wide = flash.attention, flash.attention.wide
+    q, scores, sums, peaks, totals, rows, *careful = scratch
     lanes = block_queries(wide)
     widened = Block(rows, padded(job.depth + job.width, wide))
-    state = _State._make([*(Block(data, lanes) for data in (q, scores, weights, sums)), peaks, totals, widened])
+    state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
     fill(scores, KEYS * lanes)
+    parts = ceil_div(job.keys, flash.part)
     for unit in loop(start, stop):
-        head, block = divmod(unit, ceil_div(job.queries, lanes))
+        head, part, block = unravel(unit, parts, ceil_div(job.queries, lanes))
         queries = _Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
-        pack(job.depth, queries.count, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
+        pack(job.depth, queries.number, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
         for at in loop(0, job.depth * lanes, wide.lanes):
-            q[Span(at, wide.lanes)] *= job.scale.to(wide.kind)
-        attempts, is_done = Var(0), Var(False)
-        with repeat_while(lambda: ~is_done):
-            _sum_over_keys(job, queries, state, is_careful=attempts == 1)
-            is_done.set(_divide(state, queries.count, job.width) | (attempts == 1))
-            attempts += 1
-        pack(queries.count, job.width, View(sums, 1, lanes), Panels.plain(state.rows))
-        out = job.out.view(head).at(queries.first)
-        for query in loop(queries.count):
-            for span in spans(job.width, wide.lanes):
-                out.at(query).data[span] = state.rows.at(query).data[Span(span.at, span.lanes)]
+            q[Span(at, wide.lanes)] *= as_value(job.scale).to(wide.kind)
+        _sum_over_keys(job, queries, state, part * flash.part, minimum((part + 1) * flash.part, job.keys))
+        for is_partial in cases(flash.partials.present):
+            if is_partial:
+                first = (head * parts + part) * job.queries + queries.first
+                _store_partials(
+                    job, queries.number, state, Block(flash.partials, partial_size(job.width, wide)).at(first)
+                )
+            else:
+                _finish(job, queries, state, careful)

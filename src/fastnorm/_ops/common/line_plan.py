@@ -1,27 +1,30 @@
 """Laying out arrays as the rows or columns that a norm or a softmax runs along."""
 
 import math
+from typing import Any
 
-from fastnorm._ops.common.copy_plan import contiguous, dense, gather_bytes, untransposed
-from fastnorm._ops.common.layout_plan import rows_of
-from fastnorm._ops.common.lines import BAND
+from fastnorm._ops.common.copy_plan import contiguous, dense, untransposed
+from fastnorm._ops.common.layout_plan import walk_of
+from fastnorm._ops.common.lines import BAND, part_length
 from fastnorm._ops.common.rows import Rows
-from fastnorm._ops.common.sites import Grid, Planes, column_lanes, spare_size
+from fastnorm._ops.common.sites import Grid, Planes, column_lanes
+from fastnorm._ops.common.split_row import MOST_VALUES, Rounds
 from fastnorm._plan.operand import Operand, Shape
-from fastnorm._plan.plan import Plan, memory_cycles, streams
+from fastnorm._plan.plan import Plan, memory_cycles, planned, streams
+from fastnorm._plan.size import choose, larger
+from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import scratch_bytes
-from fastnorm._simd.value import ceil_div
-
-_LONGEST_IN_BAND = 256  # longer rows repay their own loops, and can stream
-_PREFETCHED_BYTES = 10 << 10  # of a row in all arrays: fetching more ahead would push this one out of the cache
-_CYCLES_PER_UNIT = 60
+from fastnorm._simd.function import Kernel
+from fastnorm._simd.memory import Pointer
+from fastnorm._simd.value import ceil_div, round_up
 
 
 class Layout:
     """Trailing axes make rows, and other adjacent axes columns. Scattered axes are moved to the end."""
 
-    def __init__(self, plan: Plan, x: Operand, axes: Shape, longest_in_band: int = _LONGEST_IN_BAND) -> None:
+    def __init__(
+        self, plan: Plan, x: Operand, axes: Shape, longest_in_band: int = tuning.Lines.LONGEST_IN_BAND
+    ) -> None:
         self._plan = plan
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         self.sizes = tuple(x.shape[axis] for axis in axes)
@@ -40,24 +43,24 @@ class Layout:
         self.units = planes * ceil_div(inner, self._lanes) if self._width else ceil_div(self.lines, self._height)
         self._inputs: list[Rows | Planes] = []
         self._bytes = 0
-        self.prefetched_bytes = _PREFETCHED_BYTES
+        self.prefetched_bytes = tuning.Lines.PREFETCHED_BYTES
 
     def input(self, x: Operand) -> Rows | Planes:
         x = untransposed(self._plan, x.transpose(self._order) if self._order else x)
-        if x.step(self._first, self._end) is None or x.step(self._end) is None:
-            x = contiguous(self._plan, x)
-        source: Rows | Planes = rows_of(x, self._first)
-        if self._width:
-            source = Planes(x, source.walk, x.step(self._first, self._end), x.step(self._end))
+        stride, step = x.step(self._first, self._end), x.step(self._end)
+        if stride is None or step is None:
+            x, stride, step = contiguous(self._plan, x), self._width or 1, 1
+        walk = walk_of(x, 0, self._first)
+        source = Planes(x.data, walk, stride, step) if self._width else Rows(x.data, walk, stride)
         self._inputs.append(source)
         self._bytes += x.nbytes
         return source
 
-    def output(self, result: Operand, *aliases: Operand | None) -> Operand:
+    def output(self, result: Operand, *aliases: Operand | None) -> Pointer:
         self._bytes += result.nbytes
         if self._order:
-            return dense(self._plan, result.transpose(self._order))
-        return dense(self._plan, result, *aliases)
+            return dense(self._plan, result.transpose(self._order)).data
+        return dense(self._plan, result, *aliases).data
 
     # The rest describes the inputs and outputs that have been laid out.
 
@@ -69,18 +72,34 @@ class Layout:
     def grid(self) -> Grid:
         walk = self._inputs[0].walk
         ahead = self._lanes if self._width else self._height * (self.count if walk.inner_axes else walk.stride)
-        if not self._width and self._bytes // self.lines > self.prefetched_bytes and not streams(self._bytes):
-            ahead = 0
+        if not self._width:
+            is_crowding = (self._bytes // self.lines > self.prefetched_bytes) & (streams(self._bytes) == 0)
+            ahead = choose(is_crowding, 0, planned(ahead))
         return Grid(self.count, self._width, self.lines if self._height > 1 else None, ahead)
 
-    @property
-    def _gathered(self) -> int:
-        return gather_bytes(self._inputs, (self._lanes if self._width else self._height) * self.count)
+    def _cycles(self, per_10_elements: int) -> int:
+        gathers = any(source.step != 1 for source in self._inputs)
+        work = self.lines * self.count * (per_10_elements + 10 * gathers) // 10
+        return larger(memory_cycles(self._bytes), work) + self.units * tuning.Lines.CYCLES_PER_UNIT
 
-    @property
-    def scratch(self) -> int:
-        return self._gathered + scratch_bytes((FLOAT64, spare_size(self.count) * (self._height > 1)))
+    def _rounds(self, reductions: int, units: int, cycles: int) -> Rounds | None:
+        """If the units are too few for the team, and the rows long enough to split."""
+        is_long = cycles // self.lines >= (1 + reductions) * tuning.Lines.CYCLES_PER_ROUND
+        team = self._plan.team(cycles)
+        is_idle = 100 * units < (100 - tuning.Lines.IDLE_PERCENT) * round_up(units, team)
+        if self._width or not (is_long & is_idle) or any(source.step != 1 for source in self._inputs):
+            return None
+        parts = ceil_div(self.count, planned(part_length(self.count)))
+        memo = self._plan.temporary((self.lines, reductions, 1 + parts, MOST_VALUES), FLOAT64)
+        return Rounds(0, reductions, parts, memo.data)
 
-    def cycles(self, per_element: float) -> int:
-        work = self.lines * self.count * (per_element + bool(self._gathered))
-        return max(memory_cycles(self._bytes), int(work)) + self.units * _CYCLES_PER_UNIT
+    def run(self, kernel: Kernel, job: Any, cycles_per_10: int, reductions: int, units: int | None = None) -> None:
+        """Launch a kernel that makes at most this many reductions of a line. Its job has this layout's `grid`."""
+        cycles, units = self._cycles(cycles_per_10), self.units if units is None else units
+        rounds = self._rounds(reductions, units, cycles)
+        if rounds is None:
+            self._plan.run(kernel, job, units, cycles)
+            return
+        for current in range(reductions + 1):
+            grid = Grid(self.count, rounds=rounds._replace(current=current))
+            self._plan.run(kernel, job._replace(grid=grid), units * rounds.parts, cycles)
