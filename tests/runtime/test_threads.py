@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -209,3 +210,27 @@ def exit_after_a_call(leave_a_caller_running):
 @pytest.mark.parametrize("leave_a_caller_running", [False, True])
 def test_the_interpreter_exits(leave_a_caller_running):
     assert run_alone(exit_after_a_call, leave_a_caller_running, env=TWO_THREADS) == "done\n"
+
+
+def call_with_changing_shapes():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    data = np.ones(30**3, np.float32)
+    shapes = np.random.default_rng(0).permutation(list(itertools.product(range(1, 31), repeat=3))).tolist()
+    fastnorm.warmup(["layer_norm", "matmul", "softmax", "sum"])
+    for count, (m, k, n) in enumerate(shapes):
+        x = data[: m * k * n].reshape(m, k, n)
+        fastnorm.layer_norm(x)
+        fastnorm.softmax(x)
+        fastnorm.sum(x, 1)
+        fastnorm.matmul(data[: m * k].reshape(m, k), data[: k * n].reshape(k, n))
+        if count == len(shapes) // 4:
+            settled = resident_bytes()
+    growth = resident_bytes() - settled
+    assert growth < 8 * 2**20, f"grew by {growth} bytes"  # 100 bytes kept by each call would be too much
+
+
+@needs_linux
+def test_memory_stays_flat_over_100_000_calls():
+    run_alone(call_with_changing_shapes)
