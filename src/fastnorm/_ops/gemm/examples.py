@@ -30,14 +30,17 @@ def _matmul_paths() -> Iterator[Example]:
         "large batch": ((23, 61, 63), (23, 63, 65), (23, 61, 65), {}),
     }
     for name, (a, b, y, options) in cases.items():
-        yield Example("matmul", name, data(*a), weights(*b), **options)
+        yield Example("matmul", name, data(*a), weights(*b), **options, warms=False)
         if y:
-            yield Example("matmul_backward", name, promoted(*y), data(*a), weights(*b), **options)
+            yield Example("matmul_backward", name, promoted(*y), data(*a), weights(*b), **options, warms=False)
     yield Example("matmul", "mixed types", data(13, 17), weights(17, 19), dtypes=[FLOAT32], weights_dtype=BFLOAT16)
 
 
 def _matmul_variants() -> Iterator[Example]:
-    """Each path with either operand on the left, on any CPU: a narrow result is computed as its transpose."""
+    """Each path with either operand on the left, on any CPU: a narrow result is computed as its transpose.
+
+    These reach every kernel that the cases above do, with fewer plans.
+    """
     for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1):
         yield WarmUpOnly("matmul", "b by rows", data(rows, depth), weights(depth, columns))
         yield WarmUpOnly("matmul", "b by columns", data(rows, depth), weights(columns, depth), transpose_b=True)

@@ -22,15 +22,17 @@ def _paths() -> Iterator[Example]:
     }
     for name, (shape, axis, size) in cases.items():
         x, w = data(*shape), weights(*size)
-        yield Example("layer_norm", name, x, w, w, axis=axis, return_stats=True, batch=[0])
-        yield Example("rms_norm", name, x, w, axis=axis, return_stats=True, batch=[0])
-        yield Example("deep_norm", name, x, x, w, w, alpha=1.5, axis=axis, batch=[0, 1])
-        yield Example("layer_norm_backward", name, x, x, w, axis=axis, batch=[0, 1])
-        yield Example("rms_norm_backward", name, x, x, w, axis=axis, batch=[0, 1])
-        yield Example("deep_norm_backward", name, x, x, x, w, alpha=1.5, axis=axis, batch=[0, 1, 2])
+        warms = name in ("short rows", "long rows", "channels")  # a band, a row and columns
+        options: dict[str, Any] = {"axis": axis, "warms": warms}
+        yield Example("layer_norm", name, x, w, w, **options, return_stats=True, batch=[0])
+        yield Example("rms_norm", name, x, w, **options, return_stats=True, batch=[0])
+        yield Example("deep_norm", name, x, x, w, w, alpha=1.5, **options, batch=[0, 1])
+        yield Example("layer_norm_backward", name, x, x, w, **options, batch=[0, 1])
+        yield Example("rms_norm_backward", name, x, x, w, **options, batch=[0, 1])
+        yield Example("deep_norm_backward", name, x, x, x, w, alpha=1.5, **options, batch=[0, 1, 2])
         if axis == -1:
-            yield Example("add_layer_norm", name, x, weights(*shape), w, w, batch=[0, 1])
-            yield Example("add_rms_norm", name, x, weights(*shape), w, w, batch=[0, 1])
+            yield Example("add_layer_norm", name, x, weights(*shape), w, w, warms=warms, batch=[0, 1])
+            yield Example("add_rms_norm", name, x, weights(*shape), w, w, warms=warms, batch=[0, 1])
     x, w = data(7, 67), weights(67)
     yield Example("layer_norm", "no weight", x, batch=[0])
     yield Example("layer_norm", "mixed types", x, w, w, dtypes=[BFLOAT16], weights_dtype=FLOAT32)
