@@ -14,12 +14,14 @@ from fastnorm._plan.operand import Operand
 from fastnorm._plan.operation import operation
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, Output
+from fastnorm._runtime.threads import Team, on_team
 from fastnorm._simd.element import FLOAT64, FLOATS
 
-_STEPS_SHAPE = 512, 32  # whose columns, rows and whole each take another kernel to sum
+_REHEARSAL = Team(2, is_rehearsal=True)  # some kernels serve teams alone
+_SHAPE = 512, 32  # whose columns, rows and whole each take another kernel to sum
 
 
-def _plan_shared_steps(plan: Plan, source: Input, out: Output, *, with_sums: bool) -> Operand:
+def _plan_shared_launches(plan: Plan, source: Input, out: Output, *, with_sums: bool) -> Operand:
     """Any operation may copy between types for an odd layout, and most gradients end in a sum."""
     assert out is not None
     copy(plan, source, out)
@@ -33,7 +35,7 @@ def _plan_shared_steps(plan: Plan, source: Input, out: Output, *, with_sums: boo
     return out
 
 
-_shared_steps = operation(_plan_shared_steps)
+_shared_launches = operation(_plan_shared_launches)
 
 
 def _float_type(name: Any) -> np.dtype:
@@ -67,8 +69,8 @@ def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -
     types = [_float_type(name) for name in ([dtypes] if isinstance(dtypes, (str, type, np.dtype)) else dtypes)]
     for example in examples:
         if example.warms and example.op in names:
-            example.warm_up(types)
+            on_team(_REHEARSAL, example.warm_up, types)
     with_sums = any(name in ("sum", "mean", "matmul") or name.endswith("_backward") for name in names)
     passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if names and types else ()
     for source, out in itertools.product(passing, repeat=2):
-        _shared_steps((with_sums,), np.ones(_STEPS_SHAPE, source), np.empty(_STEPS_SHAPE, out))
+        _shared_launches((with_sums,), np.ones(_SHAPE, source), np.empty(_SHAPE, out))

@@ -9,7 +9,7 @@ from fastnorm._plan.arguments import UnsupportedTypeError
 from fastnorm._plan.operand import Address, Operand, Shape, Table, contiguous_strides
 from fastnorm._plan.size import Condition, Size, choose, flag, larger, smaller
 from fastnorm._runtime import program, target, tuning
-from fastnorm._runtime.board import BOARD_BYTES, RECORD_BYTES, Launch
+from fastnorm._runtime.board import BOARD_BYTES, JOB, RECORD_BYTES, Launch
 from fastnorm._runtime.machine import WORD
 from fastnorm._runtime.objects import array_constructor
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, NULL_BASE, TABLES_BASE, WORKSPACE_BASE, Header
@@ -46,7 +46,7 @@ class Plan:
     """The program for one call, whose arrays take the first bases."""
 
     def __init__(self, arrays: int, team: Team) -> None:
-        self.threads, self._openmp = team.threads, team.openmp
+        self.threads, self._team = team.threads, team
         self.deferred: list[Callable[[], None]] = []  # planned after all else
         self.in_place: set[tuple[int, int]] = set()
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
@@ -54,23 +54,25 @@ class Plan:
         self._tables = [0]
         self._shared_bytes = self._scratch_bytes = 0
 
-    def result(self, name: str, out: Operand | None, shape: Shape, element: Element) -> Operand:
-        """The array that the call returns: `out`, or a new one."""
+    def result(
+        self, name: str, out: Operand | None, shape: Shape, element: Element, axes: Sequence[int] = ()
+    ) -> Operand:
+        """The array that the call returns: `out`, or a new one whose `axes` lie in this order, by default C's."""
         if out is None:
             _check_allocation(shape, element)
             self._next_base += 1
             assert self._next_base <= self._first_new + program.MAX_ARRAYS
-            return Operand(self._next_base - 1, element, shape, contiguous_strides(shape))
+            return Operand(self._next_base - 1, element, shape, contiguous_strides(shape, axes))
         if out.shape != shape:
             raise ValueError(f"{name} has shape {out.shape}, expected {shape}")
         if out.element is not element:
             raise UnsupportedTypeError(f"{name} has type {out.element.name}, expected {element.name}")
         return out
 
-    def temporary(self, shape: Shape, element: Element) -> Operand:
+    def temporary(self, shape: Shape, element: Element, axes: Sequence[int] = ()) -> Operand:
         """Memory that passes from one launch to later ones."""
         _check_allocation(shape, element)
-        operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape), self._shared_bytes)
+        operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape, axes), self._shared_bytes)
         self._shared_bytes += round_up(operand.nbytes, CACHE_LINE)
         return operand
 
@@ -95,12 +97,10 @@ class Plan:
         # A page apart, or one core's prefetcher pulls at its neighbour's cache lines.
         apart = round_up(scratch, tuning.PAGE_BYTES) + tuning.PAGE_BYTES
         scratch = choose((team > 1) & (scratch > 0), apart, scratch)
-        team = smaller(team, ceil_div(units, grain))  # so that no stretch is empty
-        words = [0] * len(Launch._fields)
+        team = 1 if self._team.is_rehearsal else smaller(team, ceil_div(units, grain))  # no stretch is empty
+        words = [0] * JOB
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
-        words[: len(Launch._fields)] = Launch(
-            kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words)
-        )
+        words[:JOB] = Launch(kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words))
         self._launches.append(words)
         self._scratch_bytes = larger(self._scratch_bytes, team * scratch)
 
@@ -126,7 +126,8 @@ class Plan:
     def _result_words(self, result: Operand | None) -> list[int]:
         if result is None or result.base < self._first_new:
             return [result.base if result else NULL_BASE, 0, 0]
-        return [result.base, id(result.element.dtype), result.ndim, *result.shape]
+        strides = (stride * result.element.size for stride in result.strides)
+        return [result.base, id(result.element.dtype), result.ndim, *result.shape, *strides]
 
     def assemble(
         self, returned: Operand | tuple[Operand | None, ...], arrays: Sequence[Operand], outs: Sequence[Operand]
@@ -146,7 +147,7 @@ class Plan:
             workspace_bytes=RECORD_BYTES + BOARD_BYTES + self._shared_bytes + self._scratch_bytes,
             shared_bytes=self._shared_bytes,
             pool=program.load(),
-            openmp=self._openmp,
+            openmp=self._team.openmp,
             array_constructor=array_constructor(),
             table_words=len(self._tables),
             guards=len(guards),

@@ -27,7 +27,7 @@ from torch import Tensor
 import fastnorm
 from fastnorm._plan.arguments import integers, plain_array, real
 from fastnorm._runtime.openmp import runtime_of
-from fastnorm._runtime.threads import on_borrowed_team
+from fastnorm._runtime.threads import borrowed_team, on_team
 
 __all__ = [
     "ConvTranspose3d",
@@ -51,14 +51,14 @@ def _openmp() -> int:
 
 def _on_torch_threads(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """PyTorch's workers spin after each of its operations, so ours would have to fight them for the cores."""
-    return on_borrowed_team(_openmp(), torch.get_num_threads(), function, *arguments, **keywords)
+    return on_team(borrowed_team(_openmp(), torch.get_num_threads()), function, *arguments, **keywords)
 
 
 def _array(tensor: Tensor | None) -> Any:
     """Return a NumPy view of the tensor's memory; ``None`` stays ``None``."""
     if tensor is None:
         return None
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise ValueError(f"fastnorm runs on the CPU, but got a tensor on {tensor.device}; move it with .cpu()")
     return plain_array("an argument", tensor)
 

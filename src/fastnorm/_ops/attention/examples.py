@@ -28,6 +28,7 @@ def _attention_paths() -> Iterator[Example]:
         "bool mask": (2, 2, 37, 41, 19, {"mask": bools(2, 1, 1, 41)}),
         "additive mask": (2, 2, 37, 41, 19, {"mask": weights(37, 41)}),
         "large one query": (4, 2, 1, 1031, 67, {}),
+        "parts of the keys": (1, 1, 9, 1031, 19, {"causal": True}),
         "large": (2, 2, 131, 301, 35, {"causal": True}),
     }
     for name, (heads, key_heads, queries, keys, width, options) in cases.items():

@@ -105,4 +105,19 @@ def _demos() -> Iterator[Demo]:
     yield Demo("group_norm", "32 x 24^3, 8 groups", data(1, 32, 24, 24, 24), 8, numpy=_group_norm)
 
 
-EXAMPLES = [*_paths(), *_one_statistic_given(), *_demos()]
+def _split_rows() -> Iterator[Example]:
+    """One row that a team shares."""
+    x, w = data(1, 300_001), weights(300_001)
+    for kind, name in (Example, "large row"), (WarmUpOnly, "one row"):
+        yield kind("layer_norm", name, x, w, w, return_stats=True)
+        yield kind("rms_norm", name, x, w)
+        yield kind("deep_norm", name, x, x, w, w, alpha=1.5)
+        yield kind("layer_norm_backward", name, x, x, w, rstd=statistics(1, 1))
+        yield kind("rms_norm_backward", name, x, x, w)
+        yield kind("deep_norm_backward", name, x, x, x, w, alpha=1.5, rstd=statistics(1, 1))
+        yield kind("add_layer_norm", name, x, weights(1, 300_001), w, w)
+        yield kind("add_rms_norm", name, x, weights(1, 300_001), w)
+        yield kind("group_norm", name, data(1, 3, 100_001), 1, weights(3), weights(3))
+
+
+EXAMPLES = [*_split_rows(), *_paths(), *_one_statistic_given(), *_demos()]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnorm._ops.common.example import Demo, Example, data
+from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, data
 
 
 def plain_softmax(x: np.ndarray) -> np.ndarray:
@@ -16,5 +16,7 @@ EXAMPLES = [
     Example("softmax", "long", data(3, 9001), batch=[0]),
     Example("softmax", "channels", data(3, 13, 35), 1, batch=[0]),
     Example("softmax", "large", data(515, 517), batch=[0]),
+    Example("softmax", "large row", data(1, 70_001)),
+    WarmUpOnly("softmax", "one row", data(1, 70_001)),
     Demo("softmax", "12 x 256 x 256", data(12, 256, 256), numpy=plain_softmax),
 ]
