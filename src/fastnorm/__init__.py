@@ -2,7 +2,21 @@
 
 from fastnorm import reference as reference
 from fastnorm._ops.attention.api import attention, rope
-from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
+from fastnorm._ops.conv.api import (
+    conv1d,
+    conv1d_backward,
+    conv2d,
+    conv2d_backward,
+    conv3d,
+    conv3d_backward,
+    conv_transpose1d,
+    conv_transpose1d_backward,
+    conv_transpose2d,
+    conv_transpose2d_backward,
+    conv_transpose3d,
+    conv_transpose3d_backward,
+)
+from fastnorm._ops.conv.packed_filter import PackedFilter, pack_filter
 from fastnorm._ops.dropout.api import dropout, dropout_backward, pack_mask, unpack_mask
 from fastnorm._ops.elementwise.api import gelu, silu, swiglu
 from fastnorm._ops.gemm.api import linear, matmul, matmul_backward
@@ -28,14 +42,23 @@ from fastnorm._runtime.threads import get_num_threads, num_threads, set_num_thre
 
 __version__ = _VERSION
 __all__ = [
+    "PackedFilter",
     "PackedWeight",
     "add_layer_norm",
     "add_rms_norm",
     "attention",
     "broadcast_to",
     "broadcast_to_backward",
+    "conv1d",
+    "conv1d_backward",
+    "conv2d",
+    "conv2d_backward",
     "conv3d",
     "conv3d_backward",
+    "conv_transpose1d",
+    "conv_transpose1d_backward",
+    "conv_transpose2d",
+    "conv_transpose2d_backward",
     "conv_transpose3d",
     "conv_transpose3d_backward",
     "deep_norm",
@@ -53,6 +76,7 @@ __all__ = [
     "mean",
     "mean_backward",
     "num_threads",
+    "pack_filter",
     "pack_mask",
     "pack_weight",
     "rms_norm",

@@ -61,14 +61,14 @@ def test_examples_and_the_command_reach_operations_by_their_public_names(file):
 
 def is_kernel_file(file):
     """Within a family, all but the public functions, the planners and the examples."""
-    return layer_of(file) == "_ops" and len(file.parts) == 3 and not NOT_KERNELS.fullmatch(file.stem)
+    return layer_of(file) == "_ops" and len(file.parts) >= 3 and not NOT_KERNELS.fullmatch(file.stem)
 
 
 @pytest.mark.parametrize("file", [file for file in FILES if is_kernel_file(file)], ids=str)
 def test_kernels_know_nothing_of_planning(file):
     for name in names_used(file):
         assert name[:2] != ["fastnorm", "_plan"]
-        assert name[:2] != ["fastnorm", "_ops"] or not NOT_KERNELS.fullmatch(name[3]), name
+        assert name[:2] != ["fastnorm", "_ops"] or not any(map(NOT_KERNELS.fullmatch, name[3:-1])), name
 
 
 @pytest.mark.parametrize("library", CONFINED)

@@ -113,12 +113,34 @@ class Conv:
     REORDERED_TOGETHER = 4  # input channels that share the reading of a tap's entry
     # In cycles: a vector copied into a slab, written out or transformed; starting on a sheet; and placing a tap.
     COPY, WRITE, TRANSFORM, START, TAP = 4, 2, 4, 200, 60
+    GATHER = 3  # cycles for an element that is copied on its own
     WEIGHTS, LOW_TILE = 2, 1  # in half vectors of a sheet: fetching its weights, and ending on a tile of one vector
     STRAGGLE_PERCENT = 40  # cores differ in speed, so a team also waits for this much of somebody's last unit
     WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
     WINOGRAD_PERCENT = 110  # its products run slower than the direct ones, being shallower
     STRETCH = 64  # positions of a sheet that Winograd's method transforms at once, to stay in cache
+    DOT_PERCENT = 120  # the time of a weight's gradient by dot products, over that by the micro-kernel
     DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
     SMALL_CHANNELS = 64  # whose rows stay in the second
     PART_POSITIONS = 512  # each part of a weight's gradient writes a whole weight, which then costs under 2%
     LONG_FILTER = 32  # taps along the width, beyond which a copy of the input for each would outgrow the caches
+
+
+class ConvChannels:
+    """Convolutions with vectors along the channels."""
+
+    ROWS = 24, 48, 96, 192  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
+    WIDEST = 64  # of a box with several rows, whose halo is then small on every side
+    SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
+    MOST_COLUMNS = 128  # of a chunk: a block of the filter then takes a quarter of a small second-level cache
+    CROWDED_BYTES = 512  # pixels a multiple of this apart fall in too few sets of the first-level cache
+    MOST_PHASES = 64  # along the width, whose sums are all kept at once
+    MOST_SPAN = 1 << 20  # of the taps and the strides: beyond it a slab would be nearly all padding
+    GRADIENT_DEPTH = 128  # positions of one tile's sum, each in a cache line of its own
+    GRADIENT_POSITIONS = 256  # of a box, to spread the cost of loading and storing the sums
+    # In cycles for a vector: copying it, transposing it, the epilogue, and one component of each transform.
+    COPY, TURN, WRITE, TRANSFORM_IN, TRANSFORM_OUT, TRANSFORM_FILTER = 3, 7, 3, 4, 3, 8
+    ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
+    FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with
+    STRAGGLE_PERCENT = 20  # of somebody's last unit, which the team waits for
+    USUAL_BATCH = 4  # over which a filter's preparation is spread, since the method must not depend on the real one

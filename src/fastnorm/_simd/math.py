@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._runtime import target
-from fastnorm._simd.value import F32, F64, I32, I64, Kind, Value, fma, maximum, minimum, select
+from fastnorm._simd.value import F32, F64, I32, I64, Kind, Value, clamp, fma, maximum, minimum, select
 
 
 class _Format(NamedTuple):
@@ -110,3 +110,11 @@ def gelu_tanh(x: Value) -> Value:
 
 def relu(x: Value) -> Value:
     return maximum(x, 0.0)
+
+
+def relu6(x: Value) -> Value:
+    return clamp(x, 0.0, 6.0)
+
+
+def leaky_relu(x: Value) -> Value:
+    return select(x < 0, x * 0.01, x)

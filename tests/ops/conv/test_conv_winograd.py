@@ -7,7 +7,7 @@ from support import assert_close, assert_exact, each_dtype, f32, normal
 
 import fastnorm as fn
 from fastnorm import reference as ref
-from fastnorm._ops.conv import gather_plan
+from fastnorm._ops.conv.positions import gather_plan
 from fastnorm._plan import recipes
 
 each_convolution = pytest.mark.parametrize("name", CONVOLUTIONS)

@@ -1,7 +1,7 @@
 """What follows a product while its sums are in the first-level cache: the activation, the residual and rounding."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.common.rows import Walk
@@ -9,14 +9,24 @@ from fastnorm._simd import math
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, spans
-from fastnorm._simd.value import Int, Value, Var
+from fastnorm._simd.value import I64, Int, Value, Var
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": math.relu,
     "gelu": math.gelu,
     "gelu_tanh": math.gelu_tanh,
     "silu": math.silu,
+    "relu6": math.relu6,
+    "leaky_relu": math.leaky_relu,
 }
+
+
+def activation_code(activation: Any) -> int:
+    """For an `Epilogue`."""
+    names = (None, *ACTIVATIONS)
+    if activation not in names:
+        raise ValueError(f"activation is {activation!r}, expected one of {names}")
+    return names.index(activation)
 
 
 class Epilogue(NamedTuple):
@@ -24,20 +34,38 @@ class Epilogue(NamedTuple):
     activation: Int  # 0 for none, or 1 + its place in ACTIVATIONS
     residual: Pointer
     residual_rows: Walk
+    adds_first: bool = False  # the residual goes inside the activation, as in a ResNet block
+
+
+def each_activation(code: Int) -> Iterator[Callable[[Value], Value]]:
+    """Emit the body for each activation, and run the one with this code."""
+    functions = [lambda value: value, *ACTIVATIONS.values()]
+    return (functions[index] for index in switch(code, range(len(functions))))
 
 
 @outlined
 def finish(sums: Block, rows: Int, columns: Int, out: Block, epilogue: Epilogue | None, row: Int, column: Int) -> None:
-    """Activate, add the residual and round, while the sums are in the first-level cache."""
+    """Activate, add the residual and round, while the sums are in cache."""
     lanes = 2 * sums.data.element.lanes
-    functions = [None, *ACTIVATIONS.values()]
-    for index in switch(epilogue.activation, range(len(functions))) if epilogue else [0]:
+    if epilogue is None:
         for i in loop(rows):
-            residual = epilogue.residual + (epilogue.residual_rows.offset(row + i) + column) if epilogue else None
+            for span in spans(columns, lanes):
+                out.at(i).data[span] = sums.at(i).data[span]
+        return
+    for activate in each_activation(epilogue.activation):
+        for i in loop(rows):
+            residual = epilogue.residual + (epilogue.residual_rows.offset(row + i) + column)
             for span in spans(columns, lanes):
                 value = sums.at(i).data[span]
-                total = Var(activate(value) if (activate := functions[index]) else value)
-                if epilogue and residual:
-                    with when(epilogue.residual.present):
-                        total += residual[span].to(value.kind)
-                out.at(i).data[span] = total
+                total = Var(value if epilogue.adds_first else activate(value))
+                with when(epilogue.residual.present):
+                    total += residual[span].to(value.kind)
+                out.at(i).data[span] = activate(total.get()) if epilogue.adds_first else total
+
+
+def finish_alone(bias: Value, residual: Value, code: Value) -> Value:
+    """The formula of an output that has no term to sum. The activation's code comes as a float."""
+    result = Var(bias + residual)
+    for activate in each_activation(code.to(I64)):
+        result.set(activate(result.get()))
+    return result.get()

@@ -1,6 +1,5 @@
-"""3-D convolutions. The same kernels serve all six passes: each convolution is the other's input gradient.
+"""Convolutions of 1 to 3 axes. All are planned as 3-D, and each convolution is the other's input gradient.
 
-All are products with a patch matrix that is never built. Its rows are (channel, tap) and its columns are positions,
-and each row is a stretch of a slab that `slab.py` describes. Vectors run along the positions, so any number of
-channels fills them, and nothing is transposed on the way in or out.
+All are products with a patch matrix that is never built: its elements are read from a slab, a cache-sized copy of the
+input. Vectors run either along `positions` or along output `channels`, and `method_plan.py` chooses.
 """

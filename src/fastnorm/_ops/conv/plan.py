@@ -1,17 +1,40 @@
 """Checking a convolution's call, and splitting its gradient into three problems."""
 
+from typing import Any, NamedTuple
+
 from fastnorm._ops.common.copy_plan import dense, gradient
-from fastnorm._ops.conv.gather_plan import convolve
+from fastnorm._ops.common.epilogue import activation_code
+from fastnorm._ops.conv.channels.filter_plan import FilterLayout, KeptLayouts
 from fastnorm._ops.conv.geometry import Options, geometry
-from fastnorm._ops.conv.weight_gradient_plan import correlate
+from fastnorm._ops.conv.method_plan import convolve, correlate
+from fastnorm._ops.conv.problem_plan import Problem
 from fastnorm._ops.reduce.sum_plan import sum_into
-from fastnorm._plan.operand import Operand
+from fastnorm._plan.operand import Operand, result_axes
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, OptionalInput, Output
 
 
-def _batched(operand: Operand) -> Operand:
-    return operand if operand.ndim == 5 else operand.expand(0)
+class Packed(NamedTuple):
+    """What a `PackedFilter` says of itself."""
+
+    groups: int
+    transposed: bool
+    layouts: tuple[FilterLayout, ...]
+
+
+def _in_3d(operand: Operand, rank: int) -> Operand:
+    """With a batch axis, and with dummies before its own spatial axes."""
+    operand = operand if operand.ndim == rank + 2 else operand.expand(0)
+    for _ in range(3 - rank):
+        operand = operand.expand(2)
+    return operand
+
+
+def _check_meaning(packed: Packed | None, options: Options) -> None:
+    if packed and packed.transposed != options.transposed:
+        raise ValueError(f"weight was packed with transposed={packed.transposed}, expected {options.transposed}")
+    if packed and packed.groups != options.groups:
+        raise ValueError(f"groups is {options.groups}, expected the {packed.groups} that weight was packed with")
 
 
 def plan_conv(
@@ -19,15 +42,30 @@ def plan_conv(
     x: Input,
     weight: Input,
     bias: OptionalInput,
+    residual: OptionalInput,
     out: Output,
+    layout_0: OptionalInput,
+    layout_1: OptionalInput,
+    layout_2: OptionalInput,
+    layout_3: OptionalInput,
     *,
     options: Options,
+    activation: Any,
+    packed: Packed | None,
 ) -> Operand:
-    windows, shape = geometry(x, weight, options)
-    if bias and bias.shape != (shape[-4],):
-        raise ValueError(f"bias has shape {bias.shape}, expected {(shape[-4],)}")
-    y = plan.result("out", out, shape, x.element)
-    convolve(plan, _batched(x), weight, bias, _batched(y), windows, options.groups, options.transposed)
+    _check_meaning(packed, options)
+    (windows, shape), rank = geometry(x, weight, options), options.rank
+    code, may_transform = activation_code(activation), options.may_transform
+    if bias and bias.shape != (shape[-1 - rank],):
+        raise ValueError(f"bias has shape {bias.shape}, expected {(shape[-1 - rank],)}")
+    if residual and not residual.broadcasts_to(shape):
+        raise ValueError(f"residual has shape {residual.shape}, expected one that broadcasts to {shape}")
+    y = plan.result("out", out, shape, x.element, result_axes(options.order, x))
+    x, weight, result = (_in_3d(operand, rank) for operand in (x, weight, y))
+    residual = residual and _in_3d(residual.broadcast_to(shape), rank)
+    problem = Problem(x, weight, result, windows, options.groups, options.transposed, bias, residual, code)
+    kept = KeptLayouts(packed.layouts, (layout_0, layout_1, layout_2, layout_3)) if packed else None
+    convolve(plan, problem, may_transform, kept)
     return y
 
 
@@ -42,19 +80,24 @@ def plan_conv_backward(
     *,
     options: Options,
     needs: tuple[bool, ...],
+    packed: Packed | None,
 ) -> tuple[Operand | None, ...]:
-    windows, shape = geometry(x, weight, options)
+    _check_meaning(packed, options)
+    (windows, shape), rank = geometry(x, weight, options), options.rank
+    axes, may_transform = result_axes(options.order, x), options.may_transform
     if dy.shape != shape:
         raise ValueError(f"dy has shape {dy.shape}, expected {shape}")
-    dx = gradient(plan, needs[0], out_x, x.shape, x.element)
+    dx = plan.result("out", out_x, x.shape, x.element, axes) if needs[0] else None
     dweight = gradient(plan, needs[1], out_weight, weight.shape, weight.element)
-    dbias = gradient(plan, needs[2], out_bias, (shape[-4],), weight.element)
-    dy, x = _batched(dy), _batched(x)
+    dbias = gradient(plan, needs[2], out_bias, (shape[-1 - rank],), weight.element)
+    dy, x, weight = (_in_3d(operand, rank) for operand in (dy, x, weight))
     if dx:
-        convolve(plan, dy, weight, None, _batched(dx), windows, options.groups, not options.transposed)
+        convolve(
+            plan, Problem(dy, weight, _in_3d(dx, rank), windows, options.groups, not options.transposed), may_transform
+        )
     if dweight:
         small, large = (x, dy) if options.transposed else (dy, x)
-        correlate(plan, small, large, dweight, windows, options.groups)
+        correlate(plan, small, large, _in_3d(dweight, rank), windows, options.groups)
     if dbias:
         sum_into(plan, dy, (0, 2, 3, 4), dense(plan, dbias))
     return dx, dweight, dbias

@@ -136,7 +136,8 @@ def linear(
         bits whatever else is in the batch.
     bias : array_like, optional
         Of shape ``(out_features,)``.
-    activation : {None, "relu", "gelu", "gelu_tanh", "silu"}
+    activation : {None, "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu"}
+        The slope of "leaky_relu" is 0.01.
     residual : array_like, optional
         Broadcasts to the result.
     out : ndarray, optional

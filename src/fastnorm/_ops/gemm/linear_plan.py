@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastnorm._ops.common.copy_plan import contiguous, copy, dense, parameter, zero
-from fastnorm._ops.common.epilogue import ACTIVATIONS, Epilogue
+from fastnorm._ops.common.epilogue import Epilogue, activation_code
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.gemm.plan import gemm
@@ -13,8 +13,6 @@ from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, OptionalInput, Output
 from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div
-
-_ACTIVATIONS = (None, *ACTIVATIONS)
 
 
 def _repacked(plan: Plan, panels: Operand, element: Element) -> Operand:
@@ -43,8 +41,7 @@ def plan_linear(
     packed_features: int | None,
     activation: Any,
 ) -> Operand:
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}, expected one of {_ACTIVATIONS}")
+    code = activation_code(activation)
     if packed_features is None and weight.ndim != 2:
         raise ValueError(f"weight has shape {weight.shape}, expected (out_features, in_features)")
     features, depth = weight.shape[0] if packed_features is None else packed_features, weight.shape[1]
@@ -73,9 +70,7 @@ def plan_linear(
     if residual and residual.step(-1) != 1:
         residual = contiguous(plan, residual)
     residual = residual or Operand.null(x.element)
-    epilogue = Epilogue(
-        parameter(plan, bias, x.element), _ACTIVATIONS.index(activation), residual.data, walk_of(residual, 0, -1)
-    )
+    epilogue = Epilogue(parameter(plan, bias, x.element), code, residual.data, walk_of(residual, 0, -1))
     left = x.expand(0) if x.ndim == 1 else x
     factors = Factors(left, right.broadcast_to(left.shape[:-2] + right.shape), left.ndim - 2, panel_stride)
     gemm(plan, factors, dense(plan, y), epilogue)

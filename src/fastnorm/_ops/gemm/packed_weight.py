@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.common.matrices import panel_width
+from fastnorm._ops.common.stored import StoredState, aligned_zeros, array_state
 from fastnorm._plan.arguments import ArrayLike, as_floats
-from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.element import FLOATS
 from fastnorm._simd.value import ceil_div
 
 _FORMAT = 1  # of a pickle: (format, name of the type, shape, little-endian bytes in C order)
-_TYPES = {dtype.name: dtype for dtype in FLOATS}
 
 
 class PackedWeight:
@@ -43,9 +42,7 @@ class PackedWeight:
         if plain.ndim != 2:
             raise ValueError(f"weight has shape {plain.shape}, expected (out_features, in_features)")
         (features, depth), width = plain.shape, panel_width(FLOATS[plain.dtype])
-        shape = ceil_div(features, width), depth, width
-        memory = np.zeros(shape[0] * depth * width * plain.itemsize + CACHE_LINE, np.uint8)
-        panels = np.ndarray(shape, plain.dtype, memory, -memory.ctypes.data % CACHE_LINE)
+        panels = aligned_zeros((ceil_div(features, width), depth, width), plain.dtype)
         whole = features // width
         panels[:whole] = plain[: whole * width].reshape(whole, width, depth).swapaxes(1, 2)
         panels[whole:, :, : features % width] = plain[whole * width :].T
@@ -73,39 +70,12 @@ class PackedWeight:
         return f"PackedWeight(shape={self.shape}, dtype={self.dtype})"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        size = self.dtype.itemsize
-        return (
-            _FORMAT,
-            self.dtype.name,
-            self.shape,
-            self.unpack().view(f"u{size}").astype(f"<u{size}", copy=False).tobytes(),
-        )
+        return _FORMAT, *array_state(self.unpack())
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        PackedWeight.__init__(self, _stored_weight(state))
-
-
-def _stored_weight(state: Any) -> np.ndarray:
-    """The matrix in a pickle's state, which may be damaged."""
-
-    def check(is_sound: bool, found: str, expected: object) -> None:
-        if not is_sound:
-            raise ValueError(f"this PackedWeight has {found}, expected {expected}: its pickle is damaged")
-
-    check(isinstance(state, tuple) and len(state) > 0 and type(state[0]) is int, "no format", "a tuple led by one")
-    if state[0] != _FORMAT:
-        raise ValueError(f"this PackedWeight has format {state[0]}, expected {_FORMAT}: it needs a newer fastnorm")
-    check(len(state) == 4, f"{len(state)} items", "a format, a type, a shape and data")
-    _, name, shape, data = state
-    check(isinstance(name, str) and name in _TYPES, f"type {name!r}", f"one of {tuple(_TYPES)}")
-    is_pair = isinstance(shape, tuple) and len(shape) == 2
-    check(is_pair and all(type(size) is int and size >= 0 for size in shape), f"shape {shape!r}", "two sizes")
-    check(isinstance(data, bytes), f"data of type {type(data).__name__}", "bytes")
-    dtype = _TYPES[name]
-    nbytes = shape[0] * shape[1] * dtype.itemsize
-    check(len(data) == nbytes, f"{len(data)} bytes of data", f"{nbytes} for shape {shape}")
-    bits = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
-    return bits.view(dtype).reshape(shape)
+        PackedWeight.__init__(
+            self, StoredState("PackedWeight", state, _FORMAT, ["a type", "a shape", "data"]).array([2])
+        )
 
 
 def pack_weight(weight: ArrayLike) -> PackedWeight:

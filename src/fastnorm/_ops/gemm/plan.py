@@ -91,7 +91,7 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     b_size = depth * choose(packs_b != 0, round_up(columns, panel_width(element)), columns)
     together = larger(1, tuning.HALF_L1_BYTES // ((rows * (depth + columns) + b_size) * element.size))
     items = Items(together, a.strides[0] * item_axes, b.strides[0] * item_axes, rows * columns)
-    left, right = Left(a.data, *a.strides[-2:]), Right(b.data, b.strides[-2], 0)
+    left, right = Left(a.data, a.strides[-2], a.strides[-1]), Right(b.data, b.strides[-2], 0)
     job = SmallGemms(left, right, out.data, rows, columns, depth, items, packs_b, b.strides[-1])
     plan.run(driver.multiply_small, job, factors.items, cycles)
 

@@ -31,11 +31,25 @@ def panels_of(rows: int) -> int:
 
 
 class Left(NamedTuple):
-    """a[i, k] = data[i * row_stride + k * step]"""
+    """a[i, k] = data[i * row_stride + k * step], or with tables, data[rows[i] + offsets[k]]"""
 
     data: Pointer
     row_stride: Int
     step: Int
+    tables: tuple[Pointer, Pointer] | None = None  # the rows may be read for two tiles past their end
+
+    def row(self, i: Int) -> Pointer:
+        return self.data + (self.tables[0][i] if self.tables else i * self.row_stride)
+
+    def column(self, k: Int) -> Int:
+        return self.tables[1][k] if self.tables else k * self.step
+
+    def from_row(self, i: Int) -> "Left":
+        return (
+            self._replace(tables=(self.tables[0] + i, self.tables[1]))
+            if self.tables
+            else self._replace(data=self.row(i))
+        )
 
 
 class Right(NamedTuple):
@@ -72,7 +86,7 @@ class _MicroKernel:
         self._columns, self._a, self._b, self._pace = columns, a, b, pace
         self._kind, self._width = element.kind, panel_width(element)
         self._sums = [[Var(constant(0, element.kind, span.lanes)) for span in columns] for _ in range(rows)]
-        self._a_rows = [(a.data + i * a.row_stride).opaque() for i in range(rows)]
+        self._a_rows = [a.row(i).opaque() for i in range(rows)]
         # A register of bfloat16 widens into its even and its odd columns by a shift and a mask, with no shuffle.
         is_whole = len(columns) % 2 == 0 and columns[-1].count is None
         self._by_parity = b.data.element is BFLOAT16 and element is FLOAT32 and is_whole
@@ -107,17 +121,18 @@ class _MicroKernel:
                 total.set(multiply_add(scalar, right, total))
 
     def _add_unrolled(self, depth: Int, along_k: bool, panel: Int) -> None:
-        """For an a that is contiguous along k, or else along its rows: its addresses then differ by constants."""
+        """For an a that is listed or contiguous along k, or else along its rows: addresses then cost little."""
         a, b, rows = self._a, self._b, len(self._sums)
         a_at, b_at = Var(a.data.address), Var(b.data.address)
         # The first tiles along a row each fetch some of the next rows of a.
-        coming = [(a.data + (rows + minimum(2 * panel, ROWS - 2) + i) * a.row_stride).opaque() for i in range(2)]
+        coming = [a.row(rows + minimum(2 * panel, ROWS - 2) + i).opaque() for i in range(2)]
         for first in loop(0, depth, tuning.Gemm.UNROLL):
             for row in coming if along_k else ():
-                row.prefetch(first)
+                row.prefetch(a.column(first) if a.tables else first)
             for k in (first + turn for turn in range(tuning.Gemm.UNROLL)):
                 if along_k:
-                    lefts = [row + k for row in self._a_rows]
+                    offset = a.column(k) if a.tables else k
+                    lefts = [row + offset for row in self._a_rows]
                 else:
                     column = advance(a_at, a.data.element, a.step)
                     column.prefetch(2 * tuning.Gemm.UNROLL * a.step)
@@ -129,12 +144,14 @@ class _MicroKernel:
         """`panel` counts the tiles along a row. Only those that do nearly all the work are worth unrolling."""
         a, rows, done = self._a, len(self._sums), Var(0)
         if rows >= _TALL and len(self._columns) == panel_vectors() and self._columns[-1].count is None:
-            for along_k in (True, False) if rows == ROWS else (True,):
-                with when(((a.step if along_k else a.row_stride) == 1) & (done == 0)):
+            for along_k in (True, False) if rows == ROWS and not a.tables else (True,):
+                is_regular = bool(a.tables) or (a.step if along_k else a.row_stride) == 1
+                with when(is_regular & (done == 0)):
                     done.set(depth & -tuning.Gemm.UNROLL)
                     self._add_unrolled(done.get(), along_k, panel)
         for k in loop(done.get(), depth):
-            self._add_term([row + k * a.step for row in self._a_rows], self._b_row(k))
+            offset = a.column(k)
+            self._add_term([row + offset for row in self._a_rows], self._b_row(k))
         for sums in self._sums if self._by_parity else ():
             for even, odd in zip(sums[::2], sums[1::2], strict=True):
                 for total, ordered in zip((even, odd), split(interleave(even, odd), even.lanes), strict=True):
@@ -204,7 +221,7 @@ def multiply(
             panel = j // panel_width(element)
             for item in [0] if items is None else loop(items.together):
                 in_a, in_b, in_c = (0, 0, 0) if items is None else (item * stride for stride in items[1:])
-                left = a._replace(data=a.data + (i * a.row_stride + in_a))
+                left = a._replace(data=a.data + in_a).from_row(i)
                 right = b._replace(data=b.data + (panel * b.panel_stride + in_b), ahead=ahead)
                 tile = _MicroKernel(height, vector_spans, left, right, element, pace)
                 if b.ahead is not None and height >= _TALL:

@@ -1,23 +1,17 @@
 """Kernels of 3 x 3 in depth and height, by Winograd's F(2, 3) on both: 16 products for 4 outputs instead of 36.
 
-Along one axis, with inputs d and weights g:
-
-    m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) * (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
-    y = (m0 + m1 + m2, m1 - m2 - m3)
-
-The width stays direct, so every transform adds whole vectors. Each output meets only the inputs that it depends on,
-and small integers stay exact. The differences can turn inf into NaN, so an output that is not finite is computed again
-directly. Here k runs through (channel, width tap).
+The width stays direct, so every transform adds whole vectors. The differences can turn inf into NaN, so an output that
+is not finite is computed again directly. Here k runs through (channel, width tap).
 """
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import Walk
-from fastnorm._ops.conv.gather import Convolution, sum_terms
-from fastnorm._ops.conv.output import write_sheet
+from fastnorm._ops.conv.minimal_filters import F2
+from fastnorm._ops.conv.positions.gather import Convolution, sum_terms
+from fastnorm._ops.conv.positions.output import write_sheet
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, loop, switch, when
 from fastnorm._simd.element import Element
@@ -31,15 +25,6 @@ COPIES = 16 + 9  # of the weight's rows: the transformed taps, then the plain on
 
 # Component i of the input's transform is d[first] + sign * d[second].
 _INPUT_TERMS = (0, 2, -1), (1, 2, 1), (2, 1, -1), (1, 3, -1)
-
-
-def _input_component(d: Sequence[Value], index: int) -> Value:
-    first, second, sign = _INPUT_TERMS[index]
-    return d[first] + d[second] if sign > 0 else d[first] - d[second]
-
-
-def _transform_taps(g: Sequence[Value]) -> list[Value]:
-    return [g[0], (g[0] + g[2] + g[1]) * 0.5, (g[0] + g[2] - g[1]) * 0.5, g[2]]
 
 
 class Transform(NamedTuple):
@@ -67,9 +52,9 @@ def transform_weight(job: Transform, start: Value, stop: Value) -> None:
                         d * depth_stride + h * height_stride
                     ]
         for span in spans(job.in_channels * job.width_taps, job.out.data.element.lanes):
-            rows = [_transform_taps([copies.at(16 + 3 * d + h).data[span] for h in range(3)]) for d in range(3)]
+            rows = [F2.taps([copies.at(16 + 3 * d + h).data[span] for h in range(3)]) for d in range(3)]
             for j, column in enumerate(zip(*rows, strict=True)):
-                for i, value in enumerate(_transform_taps(column)):
+                for i, value in enumerate(F2.taps(column)):
                     copies.at(4 * i + j).data[span] = value
 
 
@@ -137,8 +122,8 @@ def _transform_inputs(job: Winograd, square: _Square, i: Int, out: Block) -> Non
                 d = [planes[0][Span(at + row, lanes)] if present & 1 else zero for row in rows]
                 if present & 2:
                     d = [fma(planes[1][Span(at + row, lanes)], sign, value) for row, value in zip(rows, d, strict=True)]
-                for j in range(4):
-                    out.at(j * job.sheets + sheet).data[Span(at, lanes)] = _input_component(d, j)
+                for j, component in enumerate(F2.inputs(d)):
+                    out.at(j * job.sheets + sheet).data[Span(at, lanes)] = component
 
 
 @outlined
@@ -150,7 +135,7 @@ def _add_outputs(i: Int, channels: Int, length: Int, products: Block, sums: Bloc
             for at in loop(0, length, lanes):
                 span = Span(at, lanes)
                 m = [products.at(j * channels + channel).data[span] for j in range(4)]
-                for row, value in enumerate((m[0] + m[1] + m[2], m[1] - m[2] - m[3])):
+                for row, value in enumerate(F2.outputs(m)):
                     near, far = (sums.at((2 * plane + row) * channels + channel).data for plane in range(2))
                     if known < 3:
                         near[span] = near[span] + value if known else value

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fastnorm._ops.conv.slab import Axis
+from fastnorm._ops.conv.positions.slab import Axis
 from fastnorm._ops.conv.taps import Terms
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.memory import Pointer

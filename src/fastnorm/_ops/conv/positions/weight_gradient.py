@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.common.rows import fill
-from fastnorm._ops.conv.slab import Boxes, Slab, fill_slab
+from fastnorm._ops.conv.boxes import Boxes
+from fastnorm._ops.conv.positions.slab import Slab, fill_slab
 from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_tiles
 from fastnorm._simd.control import loop, when
 from fastnorm._simd.element import FLOAT64, INDEX

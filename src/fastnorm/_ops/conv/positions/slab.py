@@ -13,6 +13,7 @@ and the last three make a sheet. Padding is zero, but planes that lie wholly in 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastnorm._ops.conv.boxes import Box, Boxes, Extent
 from fastnorm._ops.conv.taps import Taps
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
@@ -30,7 +31,6 @@ from fastnorm._simd.value import (
     maximum,
     minimum,
     select,
-    unravel,
 )
 
 _PADDING = -(1 << 63)  # in place of the offset of a row
@@ -61,53 +61,6 @@ class Axis(NamedTuple):
         """The range of `count` evenly spaced indices that lie in the input."""
         low, high = (minimum(ceil_div(maximum(end - start, 0), spacing), count) for end in (0, self.size))
         return low, high
-
-
-class Extent(NamedTuple):
-    """Counts of samples and of positions."""
-
-    samples: Int
-    depth: Int
-    height: Int
-    width: Int
-
-
-class Box(NamedTuple):
-    first: Extent
-    size: Extent
-
-
-class Boxes(NamedTuple):
-    whole: Extent
-    block: Extent
-    gap: Int = 0  # the extra slots of the width
-
-    @property
-    def counts(self) -> list[Int]:
-        return [ceil_div(size, block) for size, block in zip(self.whole, self.block, strict=True)]
-
-    @property
-    def total(self) -> Int:
-        samples, depth, height, width = self.counts
-        return samples * depth * height * width
-
-    @property
-    def sample_row(self) -> Int:
-        return self.block.width + self.gap
-
-    @property
-    def row(self) -> Int:
-        """From one height slot to the next."""
-        return self.block.samples * self.sample_row
-
-    def length(self, size: Extent) -> Int:
-        """Of the sheet of a box, up to the last position that it holds."""
-        return (size.height - 1) * self.row + (size.samples - 1) * self.sample_row + size.width
-
-    def box(self, index: Int) -> Box:
-        first = [at * block for at, block in zip(unravel(index, *self.counts[1:]), self.block, strict=True)]
-        count = [minimum(size - at, block) for at, size, block in zip(first, self.whole, self.block, strict=True)]
-        return Box(Extent(*first), Extent(*count))
 
 
 class Slab(NamedTuple):

@@ -1,14 +1,15 @@
-"""From sheets of sums to the output: adding the bias, interleaving the phases, and rounding."""
+"""From sheets of sums to the output: the epilogue, interleaving the phases, and rounding."""
 
 from typing import NamedTuple
 
+from fastnorm._ops.common.epilogue import each_activation
 from fastnorm._ops.common.matrices import Block
-from fastnorm._ops.conv.slab import Box, Boxes
-from fastnorm._simd.control import loop, switch
+from fastnorm._ops.conv.boxes import Box, Boxes
+from fastnorm._simd.control import cases, loop, switch, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.shuffle import interleave
-from fastnorm._simd.value import Int, Value, ceil_div, minimum, select
+from fastnorm._simd.value import Int, Value, as_value, ceil_div, minimum, select
 
 
 class Phases(NamedTuple):
@@ -32,7 +33,9 @@ class Volumes(NamedTuple):
     depth: Phases
     height: Phases
     width: Phases
-    bias: Pointer  # null if absent
+    bias: Pointer  # null if absent, like the next
+    residual: Pointer  # laid out like the data
+    activation: Int
 
 
 class _Rows(NamedTuple):
@@ -66,6 +69,35 @@ def _write(rows: _Rows, channels: Int, sums: Block, bias: Pointer, out: Block) -
                     target[span] = values + offset
 
 
+@outlined
+def _fuse(rows: _Rows, channels: Int, sums: Block, bias: Pointer, residual: Block, activation: Int) -> None:
+    """Add the bias and the residual to the sums, and activate them."""
+    kind, lanes, in_pairs = sums.data.element.kind, sums.data.element.lanes, as_value(rows.step) == 2
+    for channel in loop(select(residual.data.present, channels, 0)):
+        for row in loop(rows.number):
+            target, source = (
+                sums.at(channel, row * rows.sums_stride).data,
+                residual.at(channel, row * rows.out_stride).data,
+            )
+            for is_contiguous in cases(rows.step == 1):
+                if is_contiguous:
+                    for span in spans(rows.width, lanes):
+                        target[span] += source[span].to(kind)
+                    continue
+                for column in loop(rows.width):
+                    at = select(in_pairs, (column >> 1) + (column & 1) * rows.odd, column)
+                    target[at] += source[select(in_pairs, column, column * rows.step)].to(kind)
+    length = select(in_pairs, (rows.width + 1) >> 1, rows.width)
+    for activate in each_activation(activation):
+        for channel in loop(channels):
+            offset = bias.get(channel, -0.0)
+            for odd in loop(select(in_pairs, 2, 1)):
+                for row in loop(rows.number):
+                    values = sums.at(channel, odd * rows.odd + row * rows.sums_stride).data
+                    for span in spans(length, lanes):
+                        values[span] = activate(values[span] + offset)
+
+
 def write_sheet(
     out: Volumes, boxes: Boxes, box: Box, plane: Int, phase: tuple[Int, Int], channel: Int, channels: Int, sums: Block
 ) -> None:
@@ -80,7 +112,17 @@ def write_sheet(
     rows = _Rows(*sizes, boxes.row, height.number * width.size, width.number, channels * sums.row_stride)
     start = (plane * height.size + box.first.height * height.number + phase[0]) * width.size + first
     volumes = Block(out.data + start, out.depth.size * height.size * width.size)
-    bias = (out.bias + channel).only_if(out.bias.present)
+    bias, is_fused = (out.bias + channel).only_if(out.bias.present), out.residual.present | (out.activation != 0)
     for sample in loop(box.size.samples):
-        target = volumes.at(channel, (box.first.samples + sample) * out.sample_stride)
-        _write(rows, channels, sums.at(0, sample * boxes.sample_row), bias, target)
+        at, own = (channel, (box.first.samples + sample) * out.sample_stride), sums.at(0, sample * boxes.sample_row)
+        with when(is_fused & (rows.number > 0) & (rows.width > 0)):
+            residual = volumes._replace(data=out.residual + start).at(*at)
+            _fuse(
+                rows,
+                channels,
+                own,
+                bias,
+                residual._replace(data=residual.data.only_if(out.residual.present)),
+                out.activation,
+            )
+        _write(rows, channels, own, bias.only_if(~is_fused), volumes.at(*at))

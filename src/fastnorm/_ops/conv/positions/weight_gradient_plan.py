@@ -3,27 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from fastnorm._ops.common.copy_plan import dense, zero
-from fastnorm._ops.common.split_plan import SplitSum
-from fastnorm._ops.conv import weight_gradient
-from fastnorm._ops.conv.slab import Axis
-from fastnorm._ops.conv.slab_plan import (
-    Reach,
-    SlabLayout,
-    Window,
-    long_axes_last,
-    reordered,
-    sheet_block,
-    tap_count,
-    term_offsets,
-)
-from fastnorm._ops.conv.terms import Placement
-from fastnorm._ops.conv.weight_gradient import WeightGradient
+from fastnorm._ops.common.copy_plan import zero
+from fastnorm._ops.conv.positions import weight_gradient
+from fastnorm._ops.conv.positions.slab import Axis
+from fastnorm._ops.conv.positions.slab_plan import SlabLayout, long_axes_last, reordered, sheet_block, term_offsets
+from fastnorm._ops.conv.positions.terms import Placement
+from fastnorm._ops.conv.positions.weight_gradient import WeightGradient
+from fastnorm._ops.conv.problem_plan import split_gradient
+from fastnorm._ops.conv.taps_plan import Reach, Window, tap_count
 from fastnorm._ops.gemm.dot_tile import dot_rows
 from fastnorm._plan.blocks import even_block
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan, memory_cycles, planned
-from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._plan.size import choose, larger
 from fastnorm._runtime import target
 from fastnorm._runtime.tuning import Conv
 from fastnorm._simd.element import Element
@@ -52,15 +44,10 @@ def _slab_of_large(large: Operand, axes: Sequence[Reach], wide: Element) -> Slab
     return SlabLayout(large, axes, (samples, depth, height, width), wide, width if is_long else 0)
 
 
-def correlate(
-    plan: Plan, small: Operand, large: Operand, result: Operand, windows: Sequence[Window], groups: int
+def correlate_by_positions(
+    plan: Plan, small: Operand, large: Operand, dweight: Operand, windows: Sequence[Window], groups: int, wide: Element
 ) -> None:
-    """The weight's gradient. The order of its sums follows from the shapes alone."""
-    if result.size == 0 or small.size == 0 or large.size == 0:
-        zero(plan, result)
-        return
-    dweight = dense(plan, result)
-    wide = (small.element if small.element.size > large.element.size else large.element).wide
+    """`dweight` is contiguous. The order of its sums follows from the shapes alone."""
     order = long_axes_last(small)
     small, large, kernel = reordered(order, small, large, dweight)
     sizes = zip(order, large.shape[2:], small.shape[2:], strict=True)
@@ -70,9 +57,7 @@ def correlate(
         zero(plan, dweight)
         return
     layout = _slab_of_large(large, axes, wide)
-    affordable = larger(small.nbytes + large.nbytes, 1 << 22) // (2 * dweight.size * wide.size)
-    most_parts = smaller(small.size // small.shape[1] // Conv.PART_POSITIONS, affordable)
-    split = SplitSum(plan, planned(layout.boxes.total), most_parts)
+    split = split_gradient(plan, planned(layout.boxes.total), small, large, dweight, wide)
     out = dweight if split.parts == 1 and dweight.element is wide else split.partials(dweight, wide)
     if taps < volume:
         zero(plan, out)

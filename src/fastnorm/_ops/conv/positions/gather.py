@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import Walk, fill
-from fastnorm._ops.conv.output import Volumes, write_sheet
-from fastnorm._ops.conv.slab import Box, Boxes, Slab, fill_slab
+from fastnorm._ops.conv.boxes import Box, Boxes
+from fastnorm._ops.conv.positions.output import Volumes, write_sheet
+from fastnorm._ops.conv.positions.slab import Slab, fill_slab
 from fastnorm._ops.conv.taps import Terms
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right

@@ -1,0 +1,99 @@
+"""The layouts of a filter in panels: made anew in each call, or kept by a `PackedFilter`."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import panel_width
+from fastnorm._ops.conv.channels.filters import Packing, Transforming, pack_panels, transform_panels
+from fastnorm._ops.conv.channels.pixels import Strides
+from fastnorm._ops.conv.channels.squares import FORMS
+from fastnorm._ops.conv.problem_plan import Problem, by_group
+from fastnorm._ops.conv.taps_plan import Reach, Window, cropped
+from fastnorm._plan.operand import Operand
+from fastnorm._plan.plan import Plan
+from fastnorm._plan.roles import Input, Output
+from fastnorm._simd.element import Element
+from fastnorm._simd.value import ceil_div, round_up
+
+
+class FilterLayout(NamedTuple):
+    """All that a layout depends on besides the filter. The input's size is not among it."""
+
+    element: Element  # the working type
+    periods: tuple[int, ...]  # of the phases
+    is_depthwise: bool
+    form: int = 0  # of Winograd's method
+
+
+class MissingLayoutError(Exception):
+    """Asks a `PackedFilter` to make a layout of this many elements, and to call again."""
+
+    def __init__(self, layout: FilterLayout, size: int) -> None:
+        self.layout, self.size = layout, size
+
+
+class KeptLayouts(NamedTuple):
+    layouts: Sequence[FilterLayout]
+    arrays: Sequence[Operand | None]
+
+
+def _matrices(weight: Operand, groups: int, transposed: bool, layout: FilterLayout) -> Operand:
+    """As (group, output channel, input channel, *taps), with the taps in the order of `Taps`."""
+    weight = by_group(weight, groups, transposed)
+    weight = cropped(weight, [Reach.whole(Window(size, 1, 1, 0), 1, transposed) for size in weight.shape[3:]])
+    return weight.transpose([1, 0, 2, 3, 4, 5]) if layout.is_depthwise else weight
+
+
+def _size(matrices: Operand, layout: FilterLayout) -> int:
+    (groups, out_channels, *terms), (high, wide) = matrices.shape, FORMS[layout.form]
+    per_column = math.prod(terms) // (high.taps_used * wide.taps_used) * high.points * wide.points
+    return groups * round_up(out_channels, panel_width(layout.element)) * per_column
+
+
+def _pack(plan: Plan, matrices: Operand, layout: FilterLayout, out: Operand) -> None:
+    (groups, out_channels, in_channels, *kernel), strides = matrices.shape, matrices.strides
+    axes = tuple(Reach(size, 1, phases=period).taps for size, period in zip(kernel, layout.periods, strict=True))
+    is_flat = int(layout.periods == (1, 1, 1) and matrices.step(2) == 1)
+    job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, out_channels, in_channels, is_flat, out.data)
+    plan.run(pack_panels, job, groups * ceil_div(out_channels, panel_width(out.element)), out.size)
+
+
+def _transform(plan: Plan, matrices: Operand, layout: FilterLayout, panels: Operand, out: Operand) -> None:
+    (groups, out_channels, *terms), (high, wide) = matrices.shape, FORMS[layout.form]
+    group_panels = ceil_div(out_channels, panel_width(out.element))
+    job = Transforming(
+        panels.data, layout.form, group_panels, math.prod(terms) // (high.taps_used * wide.taps_used), out.data
+    )
+    plan.run(transform_panels, job, groups * group_panels, out.size)
+
+
+def laid_out(plan: Plan, problem: Problem, layout: FilterLayout, kept: KeptLayouts | None) -> list[Operand]:
+    """The filter's panels, and then for Winograd's method their transform."""
+    matrices = _matrices(problem.weight, problem.groups, problem.transposed, layout)
+    layouts = list(dict.fromkeys([layout._replace(form=0), layout]))
+    if kept:
+        found = dict(zip(kept.layouts, kept.arrays, strict=False))
+        for each in layouts:
+            if each not in found:
+                raise MissingLayoutError(each, int(_size(matrices, each)))
+        return list(filter(None, map(found.get, layouts)))
+    results = [plan.temporary((_size(matrices, each),), layout.element) for each in layouts]
+    _pack(plan, matrices, layout, results[0])
+    if layout.form:
+        _transform(plan, matrices, layout, *results)
+    return results
+
+
+def plan_layout(
+    plan: Plan, weight: Input, out: Output, *, groups: int, transposed: bool, layout: FilterLayout
+) -> Operand:
+    assert out is not None
+    while weight.ndim < 5:
+        weight = weight.expand(2)
+    matrices = _matrices(weight, groups, transposed, layout)
+    panels = plan.temporary((_size(matrices, layout._replace(form=0)),), layout.element) if layout.form else out
+    _pack(plan, matrices, layout, panels)
+    if layout.form:
+        _transform(plan, matrices, layout, panels, out)
+    return out

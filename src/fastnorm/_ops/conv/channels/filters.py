@@ -1,0 +1,80 @@
+"""Packing a filter into panels of output channels, and transforming those for Winograd's method. A unit is a panel."""
+
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import Panels, View, pack, panel_width
+from fastnorm._ops.common.rows import fill
+from fastnorm._ops.conv.channels.pixels import Strides, each_tap
+from fastnorm._ops.conv.channels.squares import each_form, transform_square
+from fastnorm._ops.conv.minimal_filters import F4
+from fastnorm._ops.conv.taps import Taps
+from fastnorm._simd.control import cases, loop, when
+from fastnorm._simd.element import FLOAT64
+from fastnorm._simd.memory import Pointer, Span, advance
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import F64, Int, Value, Var, ceil_div, minimum
+
+
+class Packing(NamedTuple):
+    weight: Pointer
+    group_stride: Int
+    strides: Strides  # with the output channels in place of the samples
+    axes: tuple[Taps, ...]
+    out_channels: Int  # like the next, of one group
+    in_channels: Int
+    is_flat: Int  # k is contiguous in the weight
+    out: Pointer  # (group, panel, k, output channel)
+
+
+def pack_panels(job: Packing, start: Value, stop: Value) -> None:
+    width = panel_width(job.out.element)
+    depth = job.in_channels * job.axes[0].number * job.axes[1].number * job.axes[2].number
+    for unit in loop(start, stop):
+        group, panel = divmod(unit, ceil_div(job.out_channels, width))
+        source, out = (
+            job.weight + (group * job.group_stride + panel * width * job.strides.samples),
+            job.out + unit * depth * width,
+        )
+        columns = minimum(job.out_channels - panel * width, width)
+        with when(columns < width):
+            fill(out, depth * width)
+        for is_flat in cases(job.is_flat != 0):
+            if is_flat:
+                pack(depth, columns, View(source, 1, job.strides.samples), Panels(out, width, 0))
+                continue
+            for tap, k, k_stride in each_tap(job.axes, job.in_channels):
+                weights = View(source + job.strides.offset((0, *tap)), job.strides.channels, job.strides.samples)
+                pack(job.in_channels, columns, weights, Panels(out + k * width, k_stride * width, 0))
+
+
+class Transforming(NamedTuple):
+    panels: Pointer
+    form: Int
+    group_panels: Int
+    terms: Int  # of a component
+    out: Pointer  # (group, component, panel, term, output channel)
+
+    def scratch(self) -> list[Buffer]:
+        return [Buffer(FLOAT64, F4.points * F4.taps_used * self.out.element.lanes)]
+
+
+def transform_panels(job: Transforming, start: Value, stop: Value, spill: Pointer) -> None:
+    width, lanes = panel_width(job.out.element), job.out.element.lanes
+    component = job.group_panels * job.terms * width
+    for high, wide in each_form(job.form):
+        taps = high.taps_used * wide.taps_used
+        for unit in loop(start, stop):
+            group, panel = divmod(unit, job.group_panels)
+            out = job.out + (group * high.points * wide.points * component + panel * job.terms * width)
+            for at in loop(0, job.terms * width, lanes):
+                source = job.panels + ((unit * job.terms + at // width) * taps * width + at % width)
+
+                def column(j: int) -> list[Value]:
+                    return [
+                        source[Span((i * wide.taps_used + j) * width, lanes)].to(F64) for i in range(high.taps_used)
+                    ]
+
+                address = Var((out + at).address)
+                for row in transform_square((high.taps, wide.taps), wide.taps_used, column, spill):
+                    for value in row:
+                        advance(address, out.element, component)[Span(0, lanes)] = value

@@ -1,0 +1,211 @@
+"""out[position, channel] = bias[channel] + sum over k of patches[position, k] * filter[k, channel].
+
+A unit is (group, box, block of output channels). A transposed convolution sums each phase over its own taps. A
+depthwise one counts as a single group whose every column reads its own channel of the input.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import Block, panel_width
+from fastnorm._ops.conv.boxes import Box, Boxes, Extent
+from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixels_of, row_table
+from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
+from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer, write_outputs
+from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
+from fastnorm._ops.conv.taps import Taps, Terms
+from fastnorm._ops.gemm import tile
+from fastnorm._runtime import tuning
+from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.shuffle import any_lane
+from fastnorm._simd.value import Int, Value, as_value, ceil_div, is_finite, minimum, round_up, select, unravel
+
+
+class Winograd(NamedTuple):
+    form: Int  # 0 for the direct method, which reads nothing else here
+    square: tuple[Int, Int]  # its height and width
+    components: Int
+    axes: tuple[Taps, ...]  # what is left of the taps
+    pitches: Strides  # of one component of the transformed inputs
+    component: Int  # from one to the next
+    offsets: Pointer
+    terms: Int
+    filter: Pointer
+
+
+class Convolution(NamedTuple):
+    x: Pixels
+    boxes: Boxes  # whose blocks are whole squares
+    offsets: Pointer
+    filter: Matrix
+    bias: Pointer  # null if absent
+    results: Results
+    groups: Int
+    in_channels: Int  # like those below, of one group
+    out_channels: Int
+    channel_block: Int
+    chunk: Int  # output channels whose sums are in scratch at once
+    winograd: Winograd
+    is_depthwise: bool
+
+    @property
+    def axes(self) -> list[Taps]:
+        return [axis.taps for axis in self.x.axes]
+
+    @property
+    def row_stride(self) -> Int:
+        return padded(self.chunk, self.filter.data.element)
+
+    @property
+    def squares(self) -> Int:
+        return self.boxes.block.volume // (self.winograd.square[0] * self.winograd.square[1])
+
+    @property
+    def product_stride(self) -> Int:
+        return padded(self.squares * self.row_stride, self.filter.data.element)
+
+    def scratch(self) -> list[Buffer]:
+        """The fields of `_Scratch`."""
+        wide, rows, winograd = self.filter.data.element, self.boxes.block.volume, self.winograd
+        outputs = round_up(rows, tile.ROWS) * self.axes[2].phases
+        return [
+            self.x.buffer(),
+            row_table(rows),
+            Buffer(wide, self.chunk),
+            Buffer(wide, outputs * self.row_stride),
+            turned_buffer(self.results, outputs, self.chunk),
+            Buffer(wide, winograd.components * winograd.component, winograd.form != 0),
+            Buffer(wide, winograd.components * self.product_stride, winograd.form != 0),
+            spill_buffer(wide),
+        ]
+
+
+class _Scratch(NamedTuple):
+    slab: Pointer
+    rows: Pointer
+    bias: Pointer
+    sums: Pointer
+    turned: Pointer
+    inputs: Pointer  # like the next two, for Winograd's method
+    products: Pointer
+    spill: Pointer
+
+
+class _Chunk(NamedTuple):
+    """Some output channels of one box."""
+
+    box: Box
+    room: Extent  # its size in whole squares' positions
+    pixels: Pointer
+    group: Value
+    first: Value
+    channels: Value
+
+
+def _sum_directly(job: Convolution, chunk: _Chunk, leaders: Sequence[Value], scratch: _Scratch, sums: Block) -> None:
+    terms, width = Terms.of(job.axes, leaders), panel_width(sums.data.element)
+    k, depth = job.in_channels * terms.earlier, job.in_channels * terms.depth * terms.plane
+    weights = job.filter.at(k, chunk.group * round_up(job.out_channels, width) + chunk.first)
+    is_last = (k + depth) * width == job.filter.panel_stride
+    then = select(is_last, job.chunk // width * job.filter.panel_stride - k * width, depth * width)
+    patches, sizes = (
+        Patches(chunk.pixels, scratch.rows, job.offsets + k),
+        Product(chunk.room.volume, chunk.channels, depth),
+    )
+    multiply_patches(sizes, patches, weights, sums, Block(scratch.bias, 0), job.is_depthwise, tuning.Gemm.DEPTH, then)
+
+
+def _write(job: Convolution, chunk: _Chunk, phases: Sequence[Int], scratch: _Scratch) -> None:
+    """The outputs of one phase in depth and height, and of all in width."""
+    box, spacing = chunk.box, [taps.phases for taps in job.axes]
+    firsts = [at * count + phase for at, count, phase in zip(box.first[1:], spacing, (*phases, 0), strict=True)]
+    d, h, w = (size - first for size, first in zip(job.results.sizes, firsts, strict=True))
+    size = Extent(
+        box.size.samples,
+        minimum(ceil_div(d, spacing[0]), box.size.depth),
+        minimum(ceil_div(h, spacing[1]), box.size.height),
+        minimum(w, box.size.width * spacing[2]),
+    )
+    room = chunk.room._replace(width=chunk.room.width * spacing[2])
+    outputs = Outputs(Extent(box.first.samples, *firsts), size, room, (spacing[0], spacing[1]))
+    channel, sums = chunk.group * job.out_channels + chunk.first, Block(scratch.sums, job.row_stride)
+    write_outputs(job.results, outputs, channel, chunk.channels, sums, scratch.turned)
+
+
+def _squares_in(job: Convolution, room: Extent) -> Extent:
+    return room._replace(height=room.height // job.winograd.square[0], width=room.width // job.winograd.square[1])
+
+
+def _transform_slab(job: Convolution, room: Extent, scratch: _Scratch) -> None:
+    (depth, height, _), winograd, squares = job.x.axes, job.winograd, _squares_in(job, room)
+    rows = select(winograd.square[0] == 1, height.extent(room.height), squares.height)
+    size, out = squares._replace(depth=depth.extent(room.depth), height=rows), Block(scratch.inputs, winograd.component)
+    transform_inputs(
+        winograd.form, size, job.in_channels, scratch.slab, job.x.pitches, out, winograd.pitches, scratch.spill
+    )
+
+
+def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> Value:
+    """Return whether all sums are finite."""
+    winograd, squares, wide = job.winograd, _squares_in(job, chunk.room), scratch.sums.element
+    width, products = panel_width(wide), Block(scratch.products, job.row_stride)
+    sizes = Product(list_rows(squares, winograd.pitches, winograd.axes, scratch.rows), chunk.channels, winograd.terms)
+    matrices, columns = Matrix(winograd.filter, winograd.terms * width), round_up(job.out_channels, width)
+    for index in loop(winograd.components):
+        weights = matrices.at(0, (chunk.group * winograd.components + index) * columns + chunk.first)
+        then = select(index + 1 < winograd.components, columns, job.chunk - index * columns) * winograd.terms
+        patches = Patches(scratch.inputs + index * winograd.component, scratch.rows, winograd.offsets)
+        out, nothing = products.at(0, index * job.product_stride), Block(Pointer.null(wide), 0)
+        multiply_patches(sizes, patches, weights, out, nothing, False, tuning.Gemm.DEPTH, then)
+    sums = Block(scratch.sums, job.row_stride)
+    transform_outputs(
+        winograd.form, squares, chunk.channels, products, job.product_stride, scratch.bias, sums, scratch.spill
+    )
+    return ~any_lane(scratch.spill[Span(0, wide.lanes)] != 0)
+
+
+def _repair(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
+    """The transforms can turn inf into NaN, and spread it. Only such sums change, so no bit depends on the box."""
+    sums, direct = (Block(data, job.row_stride) for data in (scratch.sums, scratch.products))
+    rows, lanes = list_rows(chunk.room, job.x.pitches, job.axes, scratch.rows), sums.data.element.lanes
+    _sum_directly(job, chunk, [as_value(0)] * 3, scratch, direct)
+    for row in loop(rows):
+        for at in loop(0, chunk.channels, lanes):
+            fast = sums.at(row).data[Span(at, lanes)]
+            sums.at(row).data[Span(at, lanes)] = select(is_finite(fast), fast, direct.at(row).data[Span(at, lanes)])
+
+
+def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
+    (depth, height, width), lanes = job.axes, scratch.bias.element.lanes
+    bias = (job.bias + (chunk.group * job.out_channels + chunk.first)).only_if(job.bias.present)
+    for span in spans(chunk.channels, lanes):
+        scratch.bias[Span(span.at, lanes)] = bias.get(span, -0.0)
+    for d in loop(depth.leaders):
+        for h in loop(height.leaders):
+            for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
+                if not is_direct:
+                    with when(~_sum_by_winograd(job, chunk, scratch), likely=False):
+                        _repair(job, chunk, scratch)
+                    continue
+                for w in loop(width.leaders):
+                    sums = Block(scratch.sums + width.phase(w) * job.row_stride, width.phases * job.row_stride)
+                    _sum_directly(job, chunk, (d, h, w), scratch, sums)
+            _write(job, chunk, (depth.phase(d), height.phase(h)), scratch)
+
+
+def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Pointer) -> None:
+    scratch, square = _Scratch(*buffers), job.winograd.square
+    for unit in loop(start, stop):
+        group, index, block = unravel(unit, job.boxes.total, ceil_div(job.out_channels, job.channel_block))
+        box, begin = job.boxes.box(index), block * job.channel_block
+        end = minimum(begin + job.channel_block, job.out_channels)
+        room = box.size._replace(height=round_up(box.size.height, square[0]), width=round_up(box.size.width, square[1]))
+        inputs = (begin, end - begin) if job.is_depthwise else (group * job.in_channels, job.in_channels)
+        pixels = pixels_of(job.x, Box(box.first, room), *inputs, scratch.slab)
+        for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
+            list_rows(room, job.x.pitches, job.axes, scratch.rows) if is_direct else _transform_slab(job, room, scratch)
+        for first, channels in blocks(begin, end, job.chunk):
+            own = pixels + (first - begin) if job.is_depthwise else pixels
+            _convolve_chunk(job, _Chunk(box, room, own, group, first, channels), scratch)

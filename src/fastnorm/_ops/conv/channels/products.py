@@ -1,0 +1,74 @@
+"""The product of patches, which two tables describe, with a matrix in panels."""
+
+from typing import NamedTuple
+
+from fastnorm._ops.common.matrices import Block, panel_width
+from fastnorm._ops.gemm import tile
+from fastnorm._ops.gemm.tile import Left, Right
+from fastnorm._runtime import tuning
+from fastnorm._simd.control import blocks, loop, when
+from fastnorm._simd.function import outlined
+from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.value import Int, Var, ceil_div, constant, fma, maximum, minimum, select
+
+
+class Patches(NamedTuple):
+    """a[i, k] = data[rows[i] + offsets[k]]"""
+
+    data: Pointer
+    rows: Pointer
+    offsets: Pointer
+
+
+class Matrix(NamedTuple):
+    """b[k, j] = data[j // panel_width * panel_stride + k * panel_width + j % panel_width]"""
+
+    data: Pointer
+    panel_stride: Int
+
+    def at(self, k: Int, column: Int = 0) -> "Matrix":
+        width = panel_width(self.data.element)
+        return self._replace(data=self.data + (column // width * self.panel_stride + k * width))
+
+
+class Product(NamedTuple):
+    rows: Int
+    columns: Int
+    depth: Int
+
+
+@outlined
+def _multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block) -> None:
+    """c[i, j] = sum over k of a[i, k][j] * b[k, j], in whole tiles: each column has a channel of its own in a."""
+    kind, width = c.data.element.kind, panel_width(c.data.element)
+    span = Span(0, 2 * c.data.element.lanes)
+    for j in loop(0, sizes.columns, span.lanes):
+        weights = b.at(0, j).data + j % width
+        for i in loop(0, sizes.rows, tile.ROWS):
+            rows = [(a.data + (a.rows[i + row] + j)).opaque() for row in range(tile.ROWS)]
+            sums = [Var(constant(0, kind, span.lanes)) for _ in rows]
+            for k in loop(sizes.depth):
+                at, weight = span.moved(a.offsets[k]), weights[span.moved(k * width)]
+                for row, total in zip(rows, sums, strict=True):
+                    total.set(fma(row[at], weight, total))
+            with when(addend.data.present):
+                for index, total in enumerate(sums):
+                    total += addend.at(i + index, j).data[span]
+            for index, total in enumerate(sums):
+                c.at(i + index, j).data[span] = total
+
+
+def multiply_patches(
+    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, most_depth: int, then: Int = 0
+) -> None:
+    """c = a @ b + addend, where c has room for whole tiles. Meanwhile, fetch the b that starts `then` further on."""
+    width, depth = panel_width(c.data.element), maximum(sizes.depth, 1)
+    for k, count in blocks(0, depth, ceil_div(depth, ceil_div(depth, most_depth))):
+        block, left = sizes._replace(depth=minimum(count, sizes.depth)), a._replace(offsets=a.offsets + k)
+        so_far = Block(addend.data.where(k == 0, c.data), select(k == 0, addend.row_stride, c.row_stride))
+        if is_lanewise:
+            _multiply_lanewise(block, left, b.at(k), c, so_far)
+            continue
+        next_block = select(then == 0, 0, select(k + count < depth, count * width, then - k * width))
+        right = Right(b.at(k).data, width, b.panel_stride, tuning.Gemm.ROWS_AHEAD * width, next_block, padded=True)
+        tile.multiply(*block, Left(left.data, 0, 0, (left.rows, left.offsets)), right, c, so_far)
