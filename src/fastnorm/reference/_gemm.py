@@ -1,5 +1,6 @@
 """Twins of the matrix products."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,10 +50,18 @@ def linear(
     """``activation(x @ weight.T + bias) + residual``."""
     y = matmul(x, weight.unpack() if hasattr(weight, "unpack") else weight, transpose_b=True)
     y = affine(y, None, bias, [y.ndim - 1])
-    if activation == "relu":
-        y = np.maximum(y, 0)
-    elif activation == "silu":
-        y = silu(y)
-    elif activation is not None:
-        y = gelu(y, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
+    y = activated(y, activation)
     return y if residual is None else y + wide(residual)
+
+
+def activated(y: Array, activation: str | None) -> Array:
+    functions: dict[str | None, Callable[[Array], Array]] = {
+        None: lambda y: y,
+        "relu": lambda y: np.maximum(y, 0),
+        "relu6": lambda y: np.clip(y, 0, 6),
+        "leaky_relu": lambda y: np.where(y < 0, 0.01 * y, y),
+        "gelu": gelu,
+        "gelu_tanh": lambda y: gelu(y, approximate="tanh"),
+        "silu": silu,
+    }
+    return functions[activation](y)

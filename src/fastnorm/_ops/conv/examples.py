@@ -1,12 +1,15 @@
 """Calls of the convolutions, for warm-up, the demo and the tests."""
 
+import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fastnorm._ops.common.example import Demo, Example, data, weights
+import fastnorm
+from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, data, weights
 
 
 def _paths() -> Iterator[Example]:
@@ -42,40 +45,113 @@ def _paths() -> Iterator[Example]:
     yield Example("conv_transpose3d", "output padding", x, w, stride=2, output_padding=1, warms=False)
 
 
+def _last(array: Any) -> np.ndarray:
+    """The same values, channels last. Anything but an array of C order stays as it is."""
+    if not isinstance(array, np.ndarray) or not array.flags.c_contiguous:
+        return array  # type: ignore[no-any-return]
+    return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+
+
+def _layer(
+    kind: type[Example], name: str, shape: tuple[int, ...], c_out: int, kernel: int, **options: Any
+) -> Iterator[Example]:
+    """A convolution that keeps its size or divides it by the stride, then its adjoint and both gradients."""
+    (n, c_in, *size), groups, rank = shape, options.get("groups", 1), len(shape) - 2
+    x, y = data(*shape), data(n, c_out, *(side // options.get("stride", 1) for side in size))
+    w = weights(c_out, c_in // groups, *[kernel] * rank)
+    if options.pop("last", False):
+        x, y = x.through(_last), y.through(_last)
+    filters = [w.through(partial(fastnorm.pack_filter, groups=groups, transposed=flag)) for flag in (False, True)]
+    forward, adjoint = filters if options.pop("packed", False) else (w, w)
+    fused = {"activation": "leaky_relu", "residual": y} if options.pop("fused", False) else {}
+    options |= {"padding": "same", "warms": kind is WarmUpOnly}
+    yield kind(
+        f"conv{rank}d", name, x, forward, weights(c_out), **options, **fused, batch=[0, "residual"][: 1 + bool(fused)]
+    )
+    yield kind(f"conv_transpose{rank}d", name, y, adjoint, weights(c_in), **options, batch=[0])
+    if forward is w:
+        yield kind(f"conv{rank}d_backward", name, y, x, w, **options, batch=[0, 1])
+        yield kind(f"conv_transpose{rank}d_backward", name, x, y, w, **options, batch=[0, 1])
+
+
+def _layers() -> Iterator[Example]:
+    yield from _layer(Example, "narrow", (2, 3, 70), 5, 4, stride=2, fused=True)
+    yield from _layer(Example, "winograd", (2, 35, 41), 37, 3, packed=True)
+    yield from _layer(Example, "large", (3, 41, 702), 35, 5, stride=3)
+    yield from _layer(Example, "first layer", (2, 3, 14, 18), 35, 5, stride=2, last=True)
+    yield from _layer(Example, "pointwise", (2, 67, 5, 7), 37, 1, packed=True, last=True, fused=True)
+    yield from _layer(Example, "small squares", (2, 35, 7, 9), 37, 3, fused=True)
+    yield from _layer(Example, "large squares", (2, 35, 19, 23), 37, 3, packed=True, last=True, fused=True)
+    yield from _layer(Example, "depthwise", (2, 19, 10, 12), 19, 3, groups=19, stride=2, last=True)
+    yield from _layer(Example, "large", (3, 66, 14, 18), 70, 3, groups=2, stride=2, last=True)
+    yield Example("pack_filter", "tails", weights(6, 5, 3, 2), groups=2, warms=False)
+    yield Example("pack_filter", "large", weights(67, 65, 3, 3), transposed=True)
+    for size in (300,), (18, 18), (7, 7, 7):
+        yield from _layer(WarmUpOnly, "positions", (1, 2, *size), 2, 2, dilation=3)
+        yield from _layer(WarmUpOnly, "phases without taps", (1, 1, *[6] * len(size)), 1, 1, stride=3)
+        yield from _layer(WarmUpOnly, "depthwise", (1, 64, *size), 64, 3, groups=64, last=True)
+        yield from _layer(WarmUpOnly, "channels", (1, 64, *size), 64, 3, last=True)
+        yield from _layer(WarmUpOnly, "packed", (1, 64, *size), 64, 3, last=True, packed=True)
+        rank = len(size)
+        for op in f"conv{rank}d", f"conv_transpose{rank}d":
+            yield WarmUpOnly(
+                op,
+                "no sums",
+                data(1, 0, *size),
+                weights(*(0, 1)[:: 1 if "_" in op else -1], *[1] * rank),
+                activation="relu",
+            )
+
+
+def _letters(x: np.ndarray) -> tuple[str, str]:
+    """For `np.einsum`: of the positions, and of the taps."""
+    return "dhw"[: x.ndim - 2], "ijk"[: x.ndim - 2]
+
+
+def _product(formula: str, *arrays: np.ndarray) -> np.ndarray:
+    return np.asarray(np.einsum(formula, *arrays, optimize=True))  # through BLAS
+
+
 def _upsample(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """With kernel and stride both 2, a transposed convolution is one product and a shuffle."""
-    n, _, d, h, w = x.shape
-    return np.tensordot(x, weight, (1, 0)).transpose(0, 4, 1, 5, 2, 6, 3, 7).reshape(n, -1, 2 * d, 2 * h, 2 * w)
+    at, taps = _letters(x)
+    blocks = _product(f"nc{at},co{taps}->no{''.join(map(operator.add, at, taps))}", x, weight)
+    return blocks.reshape(*blocks.shape[:2], *(2 * side for side in x.shape[2:]))
 
 
 def _upsample_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
-    n, _, d, h, w = x.shape
-    blocks = dy.reshape(n, -1, d, 2, h, 2, w, 2)
-    dx = np.tensordot(weight, blocks, ((1, 2, 3, 4), (1, 3, 5, 7))).swapaxes(0, 1)
-    return dx, np.tensordot(x, blocks, ((0, 2, 3, 4), (0, 2, 4, 6))), dy.sum((0, 2, 3, 4))
+    at, taps = _letters(x)
+    blocks = dy.reshape(*dy.shape[:2], *(size for side in x.shape[2:] for size in (side, 2)))
+    both = f"no{''.join(map(operator.add, at, taps))}"
+    dx, dweight = _product(f"{both},co{taps}->nc{at}", blocks, weight), _product(f"{both},nc{at}->co{taps}", blocks, x)
+    return dx, dweight, dy.sum((0, *range(2, dy.ndim)))
 
 
 def _windows(x: np.ndarray) -> np.ndarray:
-    return sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * 3), (3, 3, 3), (2, 3, 4))
+    axes = tuple(range(2, x.ndim))
+    return sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * len(axes)), (3,) * len(axes), axes)
 
 
 def _conv(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.tensordot(weight, _windows(x), ((1, 2, 3, 4), (1, 5, 6, 7))).swapaxes(0, 1)
+    return np.tensordot(weight, _windows(x), (range(1, x.ndim), (1, *range(x.ndim, 2 * x.ndim - 2)))).swapaxes(0, 1)
 
 
 def _conv_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
-    dx = _conv(dy, np.flip(weight, (2, 3, 4)).swapaxes(0, 1))
-    return dx, np.tensordot(dy, _windows(x), ((0, 2, 3, 4), (0, 2, 3, 4))), dy.sum((0, 2, 3, 4))
+    summed = 0, *range(2, x.ndim)
+    dx = _conv(dy, np.flip(weight, summed[1:]).swapaxes(0, 1))
+    return dx, np.tensordot(dy, _windows(x), (summed, summed)), dy.sum(summed)
 
 
 def _demos() -> Iterator[Demo]:
-    coarse, fine = data(1, 64, 12, 12, 12), data(1, 32, 24, 24, 24)  # a U-Net's decoder stage
-    title, weight = "64 x 12^3 to 32 x 24^3", weights(64, 32, 2, 2, 2)
-    yield Demo("conv_transpose3d", title, coarse, weight, stride=2, numpy=_upsample)
-    yield Demo("conv_transpose3d_backward", title, fine, coarse, weight, stride=2, numpy=_upsample_backward)
-    title, weight = "32 x 24^3, kernel 3", weights(32, 32, 3, 3, 3)
-    yield Demo("conv3d", title, fine, weight, padding=1, numpy=_conv)
-    yield Demo("conv3d_backward", title, fine, fine, weight, padding=1, numpy=_conv_backward)
+    for rank, side in (1, 4096), (2, 56), (3, 12):  # a U-Net's decoder stage
+        coarse, fine = data(1, 64, *[side] * rank), data(1, 32, *[2 * side] * rank)
+        power = f"^{rank}" * (rank > 1)
+        title, weight = f"64 x {side}{power} to 32 x {2 * side}{power}", weights(64, 32, *[2] * rank)
+        yield Demo(f"conv_transpose{rank}d", title, coarse, weight, stride=2, numpy=_upsample)
+        yield Demo(f"conv_transpose{rank}d_backward", title, fine, coarse, weight, stride=2, numpy=_upsample_backward)
+        title, weight = f"32 x {2 * side}{power}, kernel 3", weights(32, 32, *[3] * rank)
+        yield Demo(f"conv{rank}d", title, fine, weight, padding=1, numpy=_conv)
+        yield Demo(f"conv{rank}d_backward", title, fine, fine, weight, padding=1, numpy=_conv_backward)
 
 
-EXAMPLES = [*_paths(), *_demos()]
+EXAMPLES = [*_paths(), *_layers(), *_demos()]

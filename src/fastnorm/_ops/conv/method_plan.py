@@ -71,7 +71,7 @@ def _suits_channels(small: Operand, large: Operand, windows: Sequence[Window], g
         return False
     smalls, larges = small.shape[1] // groups, large.shape[1] // groups
     if groups > 1 and (smalls, larges) == (1, 1):
-        return has_channels_last(small) or has_channels_last(large)
+        return has_channels_last(small) or has_channels_last(large) or groups >= wide.lanes
     by_channels = round_up(smalls, panel_width(wide)) * math.prod(window.kernel for window in windows)
     percent = 2 * tuning.Conv.DOT_PERCENT if has_channels_last(large) else tuning.Conv.DOT_PERCENT
     return 100 * by_channels <= percent * smalls * tap_count(axes)

@@ -36,7 +36,7 @@ class Left(NamedTuple):
     data: Pointer
     row_stride: Int
     step: Int
-    tables: tuple[Pointer, Pointer] | None = None  # the rows may be read for two tiles past their end
+    tables: tuple[Pointer, Pointer] | None = None
 
     def row(self, i: Int) -> Pointer:
         return self.data + (self.tables[0][i] if self.tables else i * self.row_stride)
@@ -124,11 +124,11 @@ class _MicroKernel:
         """For an a that is listed or contiguous along k, or else along its rows: addresses then cost little."""
         a, b, rows = self._a, self._b, len(self._sums)
         a_at, b_at = Var(a.data.address), Var(b.data.address)
-        # The first tiles along a row each fetch some of the next rows of a.
+        # The first tiles along a row each fetch some of the next rows of a. Tables leave no register for that.
         coming = [a.row(rows + minimum(2 * panel, ROWS - 2) + i).opaque() for i in range(2)]
         for first in loop(0, depth, tuning.Gemm.UNROLL):
-            for row in coming if along_k else ():
-                row.prefetch(a.column(first) if a.tables else first)
+            for row in coming if along_k and not a.tables else ():
+                row.prefetch(first)
             for k in (first + turn for turn in range(tuning.Gemm.UNROLL)):
                 if along_k:
                     offset = a.column(k) if a.tables else k

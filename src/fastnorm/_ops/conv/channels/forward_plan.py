@@ -96,7 +96,7 @@ class ChannelMethod:
             math.prod(axis.phases for axis in self._axes),
         )
         sizes, vectors = extents(self._axes, block), ceil_div(channels, wide.lanes)
-        cycles = ConvChannels.UNIT + (0 if self._in_place else fill_cycles(self._x, sizes, inputs, wide))
+        cycles = ConvChannels.UNIT + fill_cycles(self._x, sizes, inputs, wide)  # reading it in place costs as much
         cycles += (
             self._components
             * phases

@@ -22,7 +22,7 @@ class FilterGradient(NamedTuple):
     small: Pixels  # whose slab is in panels
     large: Pixels
     boxes: Boxes
-    offsets: Pointer  # of each k of a block, and of two tiles more
+    offsets: Pointer  # of each k of a block, and of a tile more
     taps: Int
     groups: Int
     small_channels: Int  # like the next, of one group

@@ -95,7 +95,7 @@ def pixels_of(pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Point
 
 
 def row_table(rows: Int) -> Buffer:
-    return Buffer(INDEX, rows + 2 * tile.ROWS)
+    return Buffer(INDEX, rows + tile.ROWS)
 
 
 @outlined
@@ -104,7 +104,7 @@ def _list_rows(size: Extent, hops: Strides, table: Pointer) -> None:
     for place in each_place(size):
         table[at] = hops.offset(place)
         at += 1
-    for spare in range(2 * tile.ROWS):
+    for spare in range(tile.ROWS):  # a lanewise product has whole tiles only
         table[at + spare] = table[at - 1]
 
 
@@ -144,4 +144,4 @@ def list_offsets(job: Offsets, start: Value, stop: Value) -> None:
             job.out[k + channel * k_stride] = offset + channel * job.pitches.channels
     with when(start == 0):  # for when they serve as rows
         end = job.out + job.channels * job.axes[0].number * job.axes[1].number * job.axes[2].number
-        end[Span(0, 2 * tile.ROWS)] = 0
+        end[Span(0, tile.ROWS)] = 0

@@ -91,7 +91,7 @@ def product_cycles(rows: int, columns: int, depth: int, wide: Element, most_dept
 
 def offsets_of(plan: Plan, axes: Sequence[Reach], channels: int, pitches: Strides) -> Operand:
     terms = channels * tap_count(axes)
-    offsets = plan.temporary((terms + 2 * tile.ROWS,), INDEX)
+    offsets = plan.temporary((terms + tile.ROWS,), INDEX)
     job = Offsets(tuple(axis.taps for axis in axes), channels, pitches, offsets.data)
     plan.run(list_offsets, job, channels, terms)
     return offsets

@@ -69,7 +69,13 @@ def position_cycles(problem: Problem, samples: int, may_transform: bool) -> int:
     together, height, width = sheet_block(whole, Conv.SHEET // 2, wide.lanes)
     block = together, smaller(whole[1], 4), height, width
     layout = SlabLayout(task.x, task.axes, block, wide, work.most_gap * (whole[3] > wide.lanes))
-    cycles = problem.groups * _unit_cost(task, work, layout, task.channels[1]) * math.prod(whole) // math.prod(block)
+    # A low tile is bound by its loads.
+    cycles = (
+        problem.groups
+        * _unit_cost(task, work, layout, larger(task.channels[1], tile.ROWS // 2))
+        * math.prod(whole)
+        // math.prod(block)
+    )
     # Where a row of the input or of the output is not contiguous, its elements go one at a time.
     step = task.x.strides[4] * task.axes[2].hop
     gathered = (step != 1) * (step != 2) * task.x.size + has_channels_last(
