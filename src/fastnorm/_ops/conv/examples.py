@@ -45,10 +45,10 @@ def _paths() -> Iterator[Example]:
     yield Example("conv_transpose3d", "output padding", x, w, stride=2, output_padding=1, warms=False)
 
 
-def _last(array: Any) -> np.ndarray:
+def _last(array: Any) -> Any:
     """The same values, channels last. Anything but an array of C order stays as it is."""
     if not isinstance(array, np.ndarray) or not array.flags.c_contiguous:
-        return array  # type: ignore[no-any-return]
+        return array
     return np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
 
 
@@ -63,11 +63,11 @@ def _layer(
         x, y = x.through(_last), y.through(_last)
     filters = [w.through(partial(fastnorm.pack_filter, groups=groups, transposed=flag)) for flag in (False, True)]
     forward, adjoint = filters if options.pop("packed", False) else (w, w)
-    fused = {"activation": "leaky_relu", "residual": y} if options.pop("fused", False) else {}
+    fused: dict[str, Any] = {"batch": [0]}
+    if options.pop("fused", False):
+        fused = {"activation": "leaky_relu", "residual": y, "batch": [0, "residual"]}
     options |= {"padding": "same", "warms": kind is WarmUpOnly}
-    yield kind(
-        f"conv{rank}d", name, x, forward, weights(c_out), **options, **fused, batch=[0, "residual"][: 1 + bool(fused)]
-    )
+    yield kind(f"conv{rank}d", name, x, forward, weights(c_out), **options, **fused)
     yield kind(f"conv_transpose{rank}d", name, y, adjoint, weights(c_in), **options, batch=[0])
     if forward is w:
         yield kind(f"conv{rank}d_backward", name, y, x, w, **options, batch=[0, 1])
