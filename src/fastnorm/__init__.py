@@ -19,6 +19,7 @@ from fastnorm._ops.norm.api import (
     rms_norm,
     rms_norm_backward,
 )
+from fastnorm._ops.pool.api import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax
 from fastnorm._ops.warmup import warmup
@@ -32,6 +33,8 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "avg_pool",
+    "avg_pool_backward",
     "broadcast_to",
     "broadcast_to_backward",
     "conv3d",
@@ -50,6 +53,8 @@ __all__ = [
     "linear",
     "matmul",
     "matmul_backward",
+    "max_pool",
+    "max_pool_backward",
     "mean",
     "mean_backward",
     "num_threads",

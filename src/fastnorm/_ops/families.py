@@ -11,6 +11,7 @@ FAMILIES = {
     "norm": "Norms",
     "gemm": "Matrix products",
     "conv": "Convolutions",
+    "pool": "Pooling",
     "dropout": "Dropout and masks",
     "reduce": "Reductions",
     "softmax": "Probabilities",

@@ -70,7 +70,7 @@ def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -
     for example in examples:
         if example.warms and example.op in names:
             on_team(_REHEARSAL, example.warm_up, types)
-    with_sums = any(name in ("sum", "mean", "matmul") or name.endswith("_backward") for name in names)
+    with_sums = any(name in ("sum", "mean", "matmul", "avg_pool") or name.endswith("_backward") for name in names)
     passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if names and types else ()
     for source, out in itertools.product(passing, repeat=2):
         _shared_launches((with_sums,), np.ones(_SHAPE, source), np.empty(_SHAPE, out))

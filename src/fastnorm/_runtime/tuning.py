@@ -38,6 +38,21 @@ class Elementwise:
     CYCLES_PER_10 = 15  # elements, of a formula with an exponential
 
 
+class Dropout:
+    CHANNELS = 1024  # whose words of the mask stay in the first-level cache
+    FEW_CHANNELS, JOINED = 32, 8  # fewer are taken for several positions at once, to fill vectors
+
+
+class Pool:
+    TILE = 4  # vectors that share the loops over the taps, and still fit in registers with their winners; at least 2
+    BLOCK = 2048  # results in a unit: the rows that overlapping windows share then stay in the first-level cache
+    CHANNELS = 256  # in a unit, so that even one window has several
+    WIDE = 6  # taps along the width, from which folding a window's vector beats gathering its taps lane by lane
+    PREFETCHED_TILE_BYTES = 64 << 10  # of planes that are fetched while the tile before them is pooled
+    BYTES_AHEAD = 1024  # within larger planes, to cover the latency of memory
+    CYCLES_PER_TAP = 1  # of a vector
+
+
 class Lines:
     CHAIN = 16  # the terms that a lane adds in the working type before its sum moves to float64
     UNROLL = 4  # independent sums, which hide an addition's latency

@@ -14,5 +14,6 @@ from fastnorm.reference._dropout import *
 from fastnorm.reference._elementwise import *
 from fastnorm.reference._gemm import *
 from fastnorm.reference._norm import *
+from fastnorm.reference._pool import *
 from fastnorm.reference._reduce import *
 from fastnorm.reference._softmax import *

@@ -29,6 +29,14 @@ def as_rows(*operands: Operand) -> list[Operand]:
     return [operand.view(shape, own) for operand, own in zip(operands, strides, strict=True)]
 
 
+def in_memory_order(lead: Operand, *others: Operand) -> list[Operand]:
+    """All with their axes in the order in which `lead` has them in memory. The others may lack its first axes."""
+    if lead.is_contiguous:
+        return [lead, *others]
+    axes = lead.memory_order()
+    return [each.broadcast_to((1,) * (lead.ndim - each.ndim) + each.shape).transpose(axes) for each in (lead, *others)]
+
+
 def row_cycles(*operands: Operand) -> int:
     """About how long it takes to pass once over these results of `as_rows`."""
     gathered = sum(operand.size for operand in operands if operand.strides[-1] not in (0, 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from fastnorm._ops.common.copy_plan import dense, untransposed
-from fastnorm._ops.common.layout_plan import as_rows, row_cycles, rows_of
+from fastnorm._ops.common.layout_plan import as_rows, in_memory_order, row_cycles, rows_of
 from fastnorm._ops.common.mapping import Map, map_rows
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan, streams
@@ -22,6 +22,7 @@ def map_elements(
     """result = formula(*sources, *factors). The sources broadcast."""
     if result.size == 0:
         return
+    result, *sources = in_memory_order(result, *sources)
     sources = [untransposed(plan, source) for source in sources]
     out, *sources = as_rows(dense(plan, result, *sources), *(source.broadcast_to(result.shape) for source in sources))
     streaming = streams(out.nbytes + sum(source.nbytes for source in sources))

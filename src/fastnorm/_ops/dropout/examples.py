@@ -16,6 +16,9 @@ def _paths() -> Iterator[Example]:
         yield Example("unpack_mask", name, bits(*shape), shape, dtypes=[FLOAT32])
     yield Example("dropout_backward", "bool mask", data(7, 67), bools(67), 1.25)
     yield WarmUpOnly("dropout_backward", "strided mask", data(16), bits(16).through(np.flip), 1.25)
+    across = data(5, 3).through(np.transpose)
+    yield WarmUpOnly("dropout", "across", data(3, 5), 0.25, rng=1, out=across)
+    yield WarmUpOnly("dropout_backward", "across", data(3, 5), bits(3, 5), 1.25, out=across)
 
 
 def _dropout(x: np.ndarray, p: float) -> tuple[Any, ...]:

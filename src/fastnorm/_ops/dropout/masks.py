@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fastnorm._ops.common.rows import PIECE, Rows, pieces
+from fastnorm._ops.common.rows import PIECE, Rows, Walk, pieces
 from fastnorm._simd.control import loop, repeat_while
 from fastnorm._simd.element import UINT32
 from fastnorm._simd.memory import Pointer, Span, finish_streaming, output_spans
@@ -65,6 +65,7 @@ class Apply(NamedTuple):
     x: Rows
     width: Int
     mask: Pointer
+    mask_rows: Walk  # in bits
     scale: Float
     out: Pointer
     streaming: Int
@@ -73,7 +74,7 @@ class Apply(NamedTuple):
         return [self.x.buffer(PIECE)]
 
 
-def _bits(mask: Pointer, first: Value, span: Span) -> Value:
+def mask_bits(mask: Pointer, first: Value, span: Span) -> Value:
     """The mask's bits for a span, reading no byte that holds none of them."""
     at = first + span.at
     shift, start = at & 7, mask + (at >> 3)
@@ -90,11 +91,11 @@ def apply_mask(job: Apply, start: Value, stop: Value, buffer: Pointer) -> None:
     """out = x * mask * scale. A unit is one element."""
     kind = job.out.element.kind
     for row, first, count in pieces(start, stop, job.width, select(job.x.step == 1, job.width, PIECE)):
-        x, flat = job.x.row(row, count, buffer, first), row * job.width + first
-        out = job.out + flat
+        x, bit = job.x.row(row, count, buffer, first), job.mask_rows.offset(row) + first
+        out = job.out + (row * job.width + first)
         for span in output_spans(out, count, 32, job.streaming):
             out[span] = x[span] * select(
-                from_bits(_bits(job.mask, flat, span), 32, kind), as_value(job.scale).to(kind), 0
+                from_bits(mask_bits(job.mask, bit, span), 32, kind), as_value(job.scale).to(kind), 0
             )
     finish_streaming(job.streaming)
 

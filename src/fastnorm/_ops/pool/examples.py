@@ -1,0 +1,56 @@
+"""Calls of pooling, for warm-up, the demo and the tests."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastnorm._ops.common.example import Demo, Drawn, Example, WarmUpOnly, data
+
+
+def _channels_last(array: Any) -> np.ndarray:
+    return np.moveaxis(np.moveaxis(np.asarray(array), 1, -1).copy(), -1, 1)
+
+
+# The input's shape, the result's spatial axes, and the size, stride and padding.
+_CASES = {
+    "hop 1": ((2, 3, 4, 37), (4, 37), 3, 1, 1),
+    "hop 2": ((1, 7, 3, 5, 41), (2, 3, 21), 3, 2, 1),
+    "short rows": ((3, 5, 6, 6), (3, 3), 2, 2, 0),
+    "hop 3": ((2, 3, 59), (20,), 2, 3, 0),
+    "wide windows": ((1, 5, 3, 70), (1, 3), (2, 21), (2, 24), 0),
+    "global": ((2, 5, 7, 7), (1, 1), 7, 7, 0),
+    "large": ((2, 19, 83, 85), (42, 43), 3, 2, 1),
+}
+
+
+def _calls(kind: type[Example], name: str, x: Drawn, dy: Drawn, *window: Any, **options: Any) -> Iterator[Example]:
+    yield kind("max_pool", name, x, *window, batch=[0], **options)
+    yield kind("avg_pool", name, x, *window, **options)
+    yield kind("max_pool_backward", name, dy, x, *window, batch=[0, 1], **options)
+    yield kind("avg_pool_backward", name, dy, x.shape, *window, **options)
+
+
+def _paths() -> Iterator[Example]:
+    for name, (shape, pooled, *window) in _CASES.items():
+        yield from _calls(Example, name, data(*shape), data(*shape[:2], *pooled), *window)
+    x, dy = (data(2, 83, *sides).through(_channels_last) for sides in ((5, 6), (3, 3)))
+    yield from _calls(WarmUpOnly, "channels last", x, dy, 3, 2, 1, order="K")
+
+
+def _corners(x: np.ndarray) -> list[np.ndarray]:
+    return [x[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
+
+
+def _max_pool(x: np.ndarray, size: int) -> np.ndarray:
+    a, b, c, d = _corners(x)
+    return np.maximum(np.maximum(a, b), np.maximum(c, d))
+
+
+def _demos() -> Iterator[Demo]:
+    title, x = "64 x 112 x 112, 2 x 2", data(1, 64, 112, 112)
+    yield Demo("max_pool", title, x, 2, numpy=_max_pool)
+    yield Demo("avg_pool", title, x, 2, numpy=lambda x, size: sum(_corners(x)) / 4)
+
+
+EXAMPLES = [*_paths(), *_demos()]
