@@ -59,6 +59,10 @@ class Conv(_Family):
     """Both convolutions and their gradients."""
 
 
+class Pool(_Family):
+    """Maxima and averages over windows."""
+
+
 class Inference(_Family):
     """The forward-only operations."""
 

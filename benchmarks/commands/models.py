@@ -26,7 +26,7 @@ def main() -> None:
         rows.append(
             [model.title, *report.duration_cells(times, LIBRARIES), f"{difference:.1e}" if difference else "none"]
         )
-    header = ["Model", *(report.LIBRARIES[library] for library in LIBRARIES), "Lead", "Largest difference"]
+    header = ["Model", *(report.TITLES[library] for library in LIBRARIES), "Lead", "Largest difference"]
     text = f"{report.provenance('benchmarks.commands.models')}\n\n{report.table(header, rows)}"
     print(text)
     if len(rows) == len(MODELS):

@@ -1,7 +1,10 @@
 """ONNX Runtime's calls. Weights are constants of the graph, which lets the runtime pack them ahead of time."""
 
+import os
 from functools import partial
 from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the runtime loads
 
 import ml_dtypes
 import numpy as np
@@ -53,7 +56,7 @@ class _Graph:
     def silu(self, x: str) -> str:
         return self.node("Mul", x, self.node("Sigmoid", x))
 
-    def compile(self, *outputs: str) -> Call:
+    def serialised(self, *outputs: str) -> bytes:
         inputs = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
             for name, array in self.feed.items()
@@ -61,7 +64,10 @@ class _Graph:
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
         graph = helper.make_graph(self.nodes, "graph", inputs, [ValueInfoProto(name=n) for n in outputs], constants)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-        return partial(session(model.SerializeToString()).run, list(outputs), self.feed)
+        return model.SerializeToString()
+
+    def compile(self, *outputs: str) -> Call:
+        return partial(session(self.serialised(*outputs)).run, list(outputs), self.feed)
 
 
 def _single(op: str, x: np.ndarray, *constants: np.ndarray, **attributes: Any) -> Call:
@@ -84,6 +90,15 @@ def _convolve(op: str, *arrays: np.ndarray, stride: int = 1, padding: int = 0, g
     return _single(op, *arrays, strides=[stride] * 3, pads=[padding] * 6, group=groups, **attributes)
 
 
+def _pool(op: str, x: np.ndarray, size: int, stride: int, padding: int, order: str, **attributes: int) -> Call:
+    """The runtime takes channels-first data alone, so it gets that for free."""
+    rank = x.ndim - 2
+    window = {"kernel_shape": [size] * rank, "strides": [stride] * rank, "pads": [padding] * 2 * rank}
+    return _single(op, np.ascontiguousarray(x), **window, **attributes)
+
+
+max_pool = partial(_pool, "MaxPool")
+avg_pool = partial(_pool, "AveragePool", count_include_pad=1)
 rms_norm = partial(_single, "RMSNormalization")
 add_layer_norm = partial(_add_norm, "LayerNormalization")
 add_rms_norm = partial(_add_norm, "RMSNormalization")
@@ -147,3 +162,23 @@ def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:
         y = graph.node("Conv", y, weight, bias, pads=[1] * 6)
         y = graph.silu(graph.node("InstanceNormalization", y, *affine))
     return graph.compile(y)
+
+
+def resnet_graph(images: np.ndarray, stem: Any, blocks: list[Any], classifier: list[np.ndarray]) -> tuple[_Graph, str]:
+    """Return the network of `examples/resnet.py` and its output. Its input comes channels-first for free."""
+    graph = _Graph()
+
+    def convolve(x: str, layer: Any) -> str:
+        return graph.node("Conv", x, layer.weight, layer.bias, strides=[layer.stride] * 2, pads=[layer.padding] * 4)
+
+    x = graph.node("Relu", convolve(graph.input(images.transpose(0, 3, 1, 2).copy()), stem))
+    x = graph.node("MaxPool", x, kernel_shape=[3] * 2, strides=[2] * 2, pads=[1] * 4)
+    for narrow, spatial, widen, *shortcut in blocks:
+        y = graph.node("Relu", convolve(graph.node("Relu", convolve(x, narrow)), spatial))
+        x = graph.node("Relu", graph.node("Add", convolve(y, widen), convolve(x, *shortcut) if shortcut else x))
+    return graph, graph.node("Gemm", graph.node("Flatten", graph.node("GlobalAveragePool", x)), *classifier, transB=1)
+
+
+def resnet(images: np.ndarray, *layers: Any) -> Call:
+    graph, logits = resnet_graph(images, *layers)
+    return graph.compile(logits)

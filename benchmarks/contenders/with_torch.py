@@ -78,6 +78,10 @@ def _convolution_backward(
     )
 
 
+def _pool(kind: str, x: Tensor, *window: int, order: str) -> Tensor:
+    return getattr(functional, f"{kind}_pool{x.ndim - 2}d")(x, *window)
+
+
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
 
@@ -124,6 +128,8 @@ conv_transpose3d = _native_or_widened(functional.conv_transpose3d)
 conv_transpose3d_backward = _native_or_widened(partial(_convolution_backward, True))
 conv3d = _native_or_widened(functional.conv3d)
 conv3d_backward = _native_or_widened(partial(_convolution_backward, False))
+max_pool = _on_tensors(partial(_pool, "max"))
+avg_pool = _on_tensors(partial(_pool, "avg"))
 softmax = _on_tensors(partial(torch.softmax, dim=-1))
 gelu = _on_tensors(functional.gelu)
 silu = _on_tensors(functional.silu)
@@ -152,3 +158,26 @@ def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:
         return call
 
     return fastest(in_format(torch.contiguous_format), in_format(torch.channels_last_3d))
+
+
+def resnet(images: np.ndarray, stem: Any, blocks: list[Any], classifier: list[np.ndarray]) -> Call:
+    """Run the network of `examples/resnet.py`, its batch norms folded too, in the faster memory format."""
+
+    def in_format(memory_format: torch.memory_format) -> Call:
+        def convolution(layer: Any) -> Callable[[Tensor], Tensor]:
+            weight, bias = _tensor(layer.weight).contiguous(memory_format=memory_format), _tensor(layer.bias)
+            return lambda x: functional.conv2d(x, weight, bias, layer.stride, layer.padding)
+
+        pixels = _tensor(images).permute(0, 3, 1, 2).contiguous(memory_format=memory_format)
+        first, rest = convolution(stem), [list(map(convolution, block)) for block in blocks]
+        head = list(map(_tensor, classifier))
+
+        def call() -> Tensor:
+            x = functional.max_pool2d(first(pixels).relu_(), 3, 2, 1)
+            for narrow, spatial, widen, *shortcut in rest:
+                x = widen(spatial(narrow(x).relu_()).relu_()).add_(shortcut[0](x) if shortcut else x).relu_()
+            return functional.linear(x.mean((2, 3)), *head)
+
+        return call
+
+    return fastest(in_format(torch.contiguous_format), in_format(torch.channels_last))

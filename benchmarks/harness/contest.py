@@ -21,6 +21,7 @@ from .timing import Call
 
 OURS = "fastnorm"
 PEERS = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "jax": "JAX"}
+OPTIONAL_PEERS = {"openvino": "OpenVINO"}  # for whole models, which are timed without it if it is missing
 
 # Shares of the largest exact value. A peer's is loose: it only has to be computing the same thing.
 _TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -106,4 +107,4 @@ def check(calls: dict[str, Call], problem: Problem) -> None:
 
 def lead(times: dict[str, float]) -> float:
     """Return the fastest peer's time over ours."""
-    return min(time for library, time in times.items() if library in PEERS) / times[OURS]
+    return min(time for library, time in times.items() if library in PEERS | OPTIONAL_PEERS) / times[OURS]

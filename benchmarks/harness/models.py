@@ -11,10 +11,10 @@ import numpy as np
 
 from ..contenders import numpy_models
 from . import contest
-from .contest import OURS
+from .contest import OPTIONAL_PEERS, OURS
 from .timing import Call, interleave, keep_freed_memory
 
-LIBRARIES = (OURS, "numpy", "torch", "onnxruntime")
+LIBRARIES = (OURS, "numpy", "torch", "onnxruntime", "openvino")
 MINILM_GRAPH = "Xenova/all-MiniLM-L6-v2"
 DECODED_TOKENS = 32
 
@@ -46,17 +46,24 @@ def _download(repository: str, file: str) -> str:
         raise NotImplementedError(f"cannot get {file} of {repository}: {error}") from error
 
 
+def _weights(repository: str) -> dict[str, np.ndarray]:
+    try:
+        from safetensors.numpy import load_file
+    except ImportError as error:
+        raise NotImplementedError(f"{error.name} is not installed") from error
+    return load_file(_download(repository, "model.safetensors"))
+
+
 def _published(repository: str) -> tuple[dict[str, np.ndarray], Any]:
     """Return a model's weights and tokenizer."""
     try:
-        from safetensors.numpy import load_file
         from tokenizers import Tokenizer
     except ImportError as error:
         raise NotImplementedError(f"{error.name} is not installed") from error
     tokenizer = Tokenizer.from_file(_download(repository, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return load_file(_download(repository, "model.safetensors")), tokenizer
+    return _weights(repository), tokenizer
 
 
 def _minilm(batch: int, length: int, library: str) -> Call:
@@ -87,11 +94,23 @@ def _unet(library: str) -> Call:
     return contest.contender(library).unet_stage(*example.seeded())
 
 
+def _resnet(batch: int, library: str) -> Call:
+    example = _example("resnet")
+    weights = _weights(example.MODEL)
+    images = np.random.default_rng(0).standard_normal((batch, example.CROPPED, example.CROPPED, 3), np.float32)
+    if library == OURS:
+        return partial(example.ResNet(weights), images)
+    return contest.contender(library).resnet(images, *example.layers(weights))
+
+
+_RESNET_TOLERANCES = dict.fromkeys(["torch", "onnxruntime", *filter(importlib.util.find_spec, OPTIONAL_PEERS)], 1e-3)
 _MINILM_TOLERANCES = {"onnxruntime": 1e-3, "numpy": 1e-4}
 MODELS = {
     "minilm-1x13": Model("MiniLM, 1 x 13 tokens", partial(_minilm, 1, 13), _MINILM_TOLERANCES),
     "minilm-16x64": Model("MiniLM, 16 x 64 tokens", partial(_minilm, 16, 64), _MINILM_TOLERANCES),
     "smollm": Model(f"SmolLM2-135M, decoding {DECODED_TOKENS} tokens", _smollm, {"numpy": 0}),
+    "resnet-1": Model("ResNet-50, 1 image", partial(_resnet, 1), _RESNET_TOLERANCES),
+    "resnet-8": Model("ResNet-50, 8 images", partial(_resnet, 8), _RESNET_TOLERANCES),
     "unet3d": Model("3-D U-Net stage", _unet, {"torch": 1e-3, "onnxruntime": 1e-3}),
 }
 

@@ -44,6 +44,7 @@ class Operand:
     dtype: str
     transposed: bool = False
     deviation: float = 1
+    channels_last: bool = False
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """Make the array. A transposed one has the same shape, with its last two axes swapped in memory."""
@@ -52,6 +53,8 @@ class Operand:
             block = rng.random(count) < 0.9
         else:
             block = rng.normal(0, self.deviation, count).astype(DTYPES[self.dtype])
+        if self.channels_last:
+            return np.moveaxis(np.resize(block, (self.shape[0], *self.shape[2:], self.shape[1])), -1, 1)
         if self.transposed:
             return np.resize(block, (*self.shape[:-2], self.shape[-1], self.shape[-2])).mT
         return np.resize(block, self.shape)
@@ -142,6 +145,14 @@ def convolution(op: str, dtype: str, shape: Shape, channels: int, kernel: int, *
         flops, shapes = 2 * flops, [(batch, channels, *result), shape, weight]
     size = f"{_label(shape)} to {channels} k{kernel} s{stride}" + (f" g{groups}" if groups > 1 else "")
     return Workload(op, dtype, size, tuple(Operand(each, dtype) for each in shapes), options, flops)
+
+
+def pool(
+    op: str, dtype: str, shape: Shape, size: int, stride: int, padding: int = 0, *, last: bool = False
+) -> Workload:
+    """Describe pooling, whose result keeps the layout of its input: channels-last with `last`."""
+    args = (Operand(shape, dtype, channels_last=last), size, stride, padding)
+    return Workload(op, dtype, f"{_label(shape)} k{size} s{stride}" + " channels-last" * last, args, {"order": "K"})
 
 
 def group_norm(dtype: str, shape: Shape, groups: int) -> Workload:

@@ -12,9 +12,10 @@ from llvmlite.binding import get_host_cpu_name
 
 import fastnorm
 
-from .contest import OURS, PEERS, lead
+from .contest import OPTIONAL_PEERS, OURS, PEERS, lead
 
 LIBRARIES = {OURS: OURS, **PEERS}
+TITLES = LIBRARIES | OPTIONAL_PEERS
 ABSENT = "-"
 
 
@@ -48,7 +49,7 @@ def cpu_name() -> str:
 
 def provenance(command: str) -> str:
     """Say which command, CPU and libraries made a table."""
-    used = {"numba": "Numba"} | {name: title for name, title in PEERS.items() if name in sys.modules}
+    used = {"numba": "Numba"} | {name: title for name, title in (PEERS | OPTIONAL_PEERS).items() if name in sys.modules}
     versions = ", ".join(f"{title} {importlib.metadata.version(name)}" for name, title in used.items())
     return f"Made by `python -m {command}` on {cpu_name()}, {fastnorm.get_num_threads()} threads, with {versions}."
 

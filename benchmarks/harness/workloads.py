@@ -8,6 +8,7 @@ from .problems import (
     group_norm,
     linear,
     matmul,
+    pool,
     reshaping,
     rope,
     streaming,
@@ -97,6 +98,11 @@ FAMILIES: dict[str, list[Workload]] = {
         convolution("conv3d", "f32", (1, 1, 48, 48, 48), 16, 3, padding=1),
         convolution("conv3d_backward", "f32", (2, 24, 16, 16, 16), 24, 3, padding=1),
     ],
+    "pool": [
+        pool("max_pool", "f32", (1, 64, 112, 112), 3, 2, 1, last=True),
+        pool("max_pool", "f32", (1, 32, 48, 48, 48), 2, 2),
+        pool("avg_pool", "f32", (8, 128, 28, 28), 2, 2),
+    ],
     "inference": [
         streaming("softmax", "f32", (12, 128, 128)),
         streaming("softmax", "f32", (1, 49152)),
@@ -138,5 +144,6 @@ TYPICAL = {
     "matmul": "matmul f32 96x128x64 @ 64x128 NT",
     "linear": "linear f32 512x384 to 1536",
     "conv": "conv_transpose3d f32 1x64x24x24x24 to 32 k2 s2",
+    "pool": "avg_pool f32 8x128x28x28 k2 s2",
     "inference": "attention f32 8x12x64x32 on 12x64 keys",
 }

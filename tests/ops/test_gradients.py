@@ -56,6 +56,13 @@ def test_convolutions(rng, name):
         check_with_bias(rng, name, [a.shape for a in arrays], **options)
 
 
+@pytest.mark.parametrize("window", [(2,), (3, 1, 1), (3, 2, 1), ((2, 7), 3), ((5, 19),)])
+def test_pooling(rng, window):
+    shape, options = (2, 3, 5, 19), dict(zip(("size", "stride", "padding"), window, strict=False), ceil_mode=True)
+    check(rng, partial(fn.max_pool, **options), lambda dy, x: [fn.max_pool_backward(dy, x, **options)], [shape])
+    check(rng, partial(fn.avg_pool, **options), lambda dy, x: [fn.avg_pool_backward(dy, shape, **options)], [shape])
+
+
 def test_dropout(rng):
     mask = fn.dropout(np.ones((5, 19)), 0.2, rng=3)[1]
     check(rng, lambda x: fn.dropout(x, 0.2, rng=3)[0], lambda dy, x: [fn.dropout_backward(dy, mask, 1.25)], [(5, 19)])

@@ -30,6 +30,11 @@ STREAMS = {
     "mean_backward": lambda a, b, c: fn.mean_backward(block(a, c), (a, b, c), 1),
     "gelu": lambda a, b, c: fn.gelu(block(a, b, c + 1)[..., 1:], out=DATA[-a * b * c :].reshape(a, b, c)),
     "dropout": lambda a, b, c: fn.dropout(block(a, b, c), rng=0),
+    "dropout across": lambda a, b, c: fn.dropout(block(a, b, c).mT, rng=0, out=DATA[-a * b * c :].reshape(a, b, c).mT),
+    "max_pool_backward": lambda a, b, c: fn.max_pool_backward(block(2, a, b, c), block(2, a, 2 * b, 2 * c), 3, 2, 1),
+    "avg_pool": lambda a, b, c: fn.avg_pool(
+        block(2, a, b, c).transpose(0, 3, 1, 2), 3, 2, 1, ceil_mode=True, order="K"
+    ),
     "matmul": lambda a, b, c: fn.matmul(block(5 * a, 9 * b), block(7 * c, 9 * b).T),
     "matmul_backward": lambda a, b, c: fn.matmul_backward(block(2, a, c), block(2, a, b), block(b, c)),
     "linear": lambda a, b, c: fn.linear(block(a, b, 8 * c), block(96, 8 * c), block(96), activation="relu"),

@@ -102,9 +102,10 @@ def plan_dropout_backward(plan: Plan, dy: Input, mask: Mask, out: Output, *, sca
         raise ValueError(f"mask has shape {mask.shape}, expected one that broadcasts to dy's {dy.shape}")
     dx = plan.result("out", out, dy.shape, dy.element)
     if scale in (0, math.inf):
-        zero(plan, *in_memory_order(dx))
+        zero(plan, in_memory_order(dx)[0])
     elif scale == 1:
-        copy(plan, *reversed(in_memory_order(dx, dy)))
+        target, source = in_memory_order(dx, dy)
+        copy(plan, source, target)
     elif mask.element is BOOLEAN:
         map_elements(plan, keep_marked, [dy, mask], dx, (scale,), cycles_per_10=0)
     else:

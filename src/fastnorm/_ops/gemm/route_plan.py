@@ -1,7 +1,6 @@
 """How a GEMM reads its operands, and how its output is cut into blocks."""
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 

@@ -129,7 +129,8 @@ def spread_rows(job: Spread, start: Value, stop: Value) -> None:
             outs = [job.dx.data + (target + job.dx.offset(strip.z, y)) for target in targets]
             for span in strip.vectors(lanes):
                 shift, totals = minimum(width.hop - 1, 1), job.zeros(len(planes))
-                last, phase = span.at + width.padding >> shift, span.at + width.padding & shift
+                padded = as_value(span.at + width.padding)
+                last, phase = padded >> shift, padded & shift
                 is_loaded = has_loads & (last >= least) & (last <= most)
                 for route in switch(select(is_loaded, width.hop + phase, _BROADCAST), range(4)):
                     hop = min(route, 2)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fastnorm._ops.pool.windows import MOST_TAPS, Axis
 from fastnorm._plan.arguments import flat, integers
 from fastnorm._plan.operand import Shape
+from fastnorm._plan.plan import planned
 from fastnorm._plan.size import choose, flag, smaller
 
 _BEYOND_ANY_AXIS = 1 << 60
@@ -54,4 +55,4 @@ def geometry(name: str, shape: Shape, options: Options) -> tuple[list[Axis], Sha
     axes = [_axis(*numbers, options) for numbers in zip(shape[2:], sizes, strides, paddings, strict=True)]
     if smaller(*(axis.windows for axis in axes)) < 1:
         raise ValueError(f"size is {options.size}, expected a window that fits in {shape[2:]} with padding {paddings}")
-    return axes, (*shape[:2], *(axis.windows for axis in axes))
+    return axes, (*shape[:2], *(planned(axis.windows) for axis in axes))
