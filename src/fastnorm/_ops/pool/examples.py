@@ -34,7 +34,8 @@ def _calls(kind: type[Example], name: str, x: Drawn, dy: Drawn, *window: Any, **
 
 def _paths() -> Iterator[Example]:
     for name, (shape, pooled, *window) in _CASES.items():
-        yield from _calls(Example, name, data(*shape), data(*shape[:2], *pooled), *window)
+        warms = name in ("hop 1", "wide windows", "global")  # the rest differ from these only at run time
+        yield from _calls(Example, name, data(*shape), data(*shape[:2], *pooled), *window, warms=warms)
     x, dy = (data(2, 83, *sides).through(_channels_last) for sides in ((5, 6), (3, 3)))
     yield from _calls(WarmUpOnly, "channels last", x, dy, 3, 2, 1, order="K")
 
