@@ -45,7 +45,8 @@ def plain_resnet(weights, images):
             weights[f"{name}.normalization.{part}"][:, None, None]
             for part in ("weight", "bias", "running_mean", "running_var")
         )
-        y = reference.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
+        pad = weight.shape[-1] // 2
+        y = reference.conv3d(x[:, :, None], weight[:, :, None], stride=stride, padding=(0, pad, pad))[:, :, 0]
         return (y - mean) / np.sqrt(variance + 1e-5) * gain + shift
 
     x = reference.max_pool(layer(images.transpose(0, 3, 1, 2), "resnet.embedder.embedder", 2).clip(0), 3, 2, 1)
