@@ -147,6 +147,7 @@ class ConvChannels:
     ROWS = 24, 48, 96, 192  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
     WIDEST = 64  # of a box with several rows, whose halo is then small on every side
     SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
+    SLAB_WEIGHT = max(1, 2 * Conv.SLAB_BYTES // L2_BYTES)  # a slab of pixels is read again for every chunk
     MOST_COLUMNS = 128  # of a chunk: a block of the filter then takes a quarter of a small second-level cache
     CROWDED_BYTES = 512  # pixels a multiple of this apart fall in too few sets of the first-level cache
     MOST_PHASES = 64  # along the width, whose sums are all kept at once

@@ -137,7 +137,10 @@ class _MicroKernel:
                     column = advance(a_at, a.data.element, a.step)
                     column.prefetch(2 * tuning.Gemm.UNROLL * a.step)
                     lefts = [column + i for i in range(rows)]
-                self._add_term(lefts, self._b_row(k) if b.offsets else advance(b_at, b.data.element, b.row_stride))
+                if a.tables:  # whose b is always in panels
+                    self._add_term(lefts, b.data + k * self._width)
+                else:
+                    self._add_term(lefts, self._b_row(k) if b.offsets else advance(b_at, b.data.element, b.row_stride))
                 keep_order()
 
     def add_terms(self, depth: Int, panel: Int) -> None:
@@ -181,11 +184,12 @@ class _MicroKernel:
 
 
 def _row_tiles(rows: Int) -> Iterator[tuple[Value, int]]:
-    """The first row and the height of each tile. The last two share their rows, since a low tile is slow."""
+    """The first row and the height of each tile. The last few share their rows, since a low tile is slow."""
     first = Var(0)
     with repeat_while(lambda: first < rows):
         left = rows - first
-        count = select(left <= ROWS, left, select(left < 2 * ROWS - 2, (left + 1) >> 1, ROWS))
+        count = select(left < 2 * ROWS - 2, (left + 1) >> 1, select(left == 2 * ROWS + 1, ROWS - 1, ROWS))
+        count = select(left <= ROWS, left, count)
         for height in switch(count, range(1, ROWS + 1)):
             yield first.get(), height
         first += count

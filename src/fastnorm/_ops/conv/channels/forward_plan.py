@@ -106,7 +106,7 @@ class ChannelMethod:
         write = ConvChannels.WRITE + (0 if self._problem.out.strides[1] == 1 else ConvChannels.TURN)
         cycles += math.prod(block) * phases * vectors * write
         if not self._form:
-            return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size)
+            return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size * ConvChannels.SLAB_WEIGHT)
         transformed = self._components * math.prod(extents(self._left, squares)) * ceil_div(inputs, wide.lanes)
         cycles += (
             transformed * ConvChannels.TRANSFORM_IN + self._components * rows * vectors * ConvChannels.TRANSFORM_OUT
