@@ -88,23 +88,24 @@ def test_a_program_does_not_depend_on_earlier_calls(executed, planned, monkeypat
 def test_a_growing_size_rarely_runs_the_planner(executed, planned, name):
     for length in range(8, 264):
         STREAMS[name](9, length, 8)
-    assert len(planned) <= 10
+    assert len(planned) <= 12
 
 
 def test_a_long_filter_has_a_short_program(executed, planned):
-    for length in 300_000, 300_001, 300_000:
+    for length in 300_000, 300_001, 300_002, 300_000:
         fn.conv3d(block(1, 1, 1, 1, length), block(1, 1, 1, 1, 200_000))
-    assert len(planned) == 1
+    assert len(planned) == 2, "once in plain integers, and once for the recipe"
     assert max(map(len, executed)) < 4096
 
 
 def test_a_replayed_call_is_checked_like_a_planned_one():
-    assert fn.layer_norm(block(5, 8), block(8)).shape == (5, 8)
+    for rows in 3, 4, 5:
+        assert fn.layer_norm(block(rows, 8), block(8)).shape == (rows, 8)
+        fn.sum(block(rows, 16)[:, ::2], 1)
     with pytest.raises(ValueError, match=r"weight has shape \(9,\), expected \(8,\)"):
         fn.layer_norm(block(5, 8), block(9))
     records = np.zeros((5, 8), [("value", np.float32), ("tag", np.uint8)])
     records["value"] = np.arange(8)
-    fn.sum(block(5, 16)[:, ::2], 1)
     assert fn.sum(records["value"], 1).tolist() == [28] * 5, "strides that are no whole elements"
 
 
@@ -113,6 +114,7 @@ def test_both_caches_stay_within_their_bounds(executed, monkeypatch):
     monkeypatch.setattr(recipes, "_PROGRAM_BYTES", 1 << 15)
     for count in range(1, 100):
         fn.layer_norm(block(count, 8), eps=1 / count)
+        fn.layer_norm(block(count, 9), eps=1 / count)
         assert sum(len(recipe.code) for recipe in recipes.recipes.values()) <= 1 << 18
         assert sum(map(len, recipes.programs.values())) <= 1 << 15
     assert recipes.recipes

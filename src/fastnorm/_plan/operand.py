@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -55,7 +56,7 @@ def absent(element: Element) -> Pointer:
     return Address(NULL_BASE, 0, element)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Operand:
     base: int  # the memory that it lies in, as a program names it
     element: Element
@@ -76,7 +77,7 @@ class Operand:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -109,13 +109,13 @@ class _Signature:
             code, description = None, False
         if code:
             return code
-        if not description:
-            return _as_program(self._plan(options, list(_operands(arrays)), team))
-        trace = Trace()
-        words = self._plan(options, list(_operands(arrays, trace, description)), team)
+        # Recording makes planning several times slower, and so waits until these options meet a second shape.
+        trace = Trace() if description and key in recipes else None
+        words = self._plan(options, list(_operands(arrays, trace, description or b"")), team)
         code = _as_program(words)
-        recipes.add(key, trace, words)
-        programs.add((*key, description), code)
+        if description:
+            recipes.add(key, trace, words)
+            programs.add((*key, description), code)
         return code
 
     def _plan(self, options: tuple[Any, ...], operands: list[Any], team: Team) -> list[int]:

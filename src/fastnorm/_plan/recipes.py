@@ -60,16 +60,14 @@ class _Recipes(dict[Hashable, Recipe]):
 
     nbytes = 0
 
-    def add(self, key: Hashable, trace: Trace, words: Sequence[int]) -> None:
+    def add(self, key: Hashable, trace: Trace | None, words: Sequence[int]) -> None:
         old = self.pop(key, Recipe())
-        new = old.with_path(trace, words)
-        if new.code:
-            self[key] = new
+        self[key] = new = old.with_path(trace, words) if trace else old
         self.nbytes += len(new.code) - len(old.code) + _BYTES_PER_ENTRY
         if self.nbytes > _RECIPE_BYTES:
             self.nbytes = 0
             for key, recipe in reversed(self.copy().items()):
-                if self.nbytes + len(recipe.code) > _RECIPE_BYTES // 2:
+                if self.nbytes + len(recipe.code) + _BYTES_PER_ENTRY > _RECIPE_BYTES // 2:
                     self.pop(key, None)
                 else:
                     self.nbytes += len(recipe.code) + _BYTES_PER_ENTRY
@@ -81,7 +79,12 @@ programs, recipes = _Programs(), _Recipes()
 def replayed(key: tuple[Hashable, ...], description: bytes | bool) -> bytes | None:
     """The program for a description that `programs` lacks, if the recipe has a path for it."""
     recipe = recipes.get(key)
-    if recipe and isinstance(description, bytes) and (program := built_ins.replay(*recipe, description)):
+    if (
+        recipe
+        and recipe.code
+        and isinstance(description, bytes)
+        and (program := built_ins.replay(*recipe, description))
+    ):
         programs.add((*key, description), program)
         return cast("bytes", program)
     return None

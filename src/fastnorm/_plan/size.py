@@ -76,19 +76,29 @@ def operand(number: Size | int) -> tuple[int, int]:
 def _operation(
     opcode: int, compute: Callable[[int, int], int], neutral: int | None = None, reflected: bool = False
 ) -> Callable[[Size, Any], Any]:
+    """Written out in one piece, since a convolution's planner passes through here some thousand times."""
     is_comparison, is_logical = opcode in _COMPARISONS, opcode in (replay.AND, replay.OR)
+    zero_absorbs = opcode in (replay.MULTIPLY, replay.AND)
 
     def operate(self: Size, other: Any) -> Any:
-        if not isinstance(other, (int, Size)):
+        if isinstance(other, Size):
+            value, is_constant = other.value, other.is_known
+        elif isinstance(other, int):
+            value, is_constant = int(other), True
+        else:
             return NotImplemented
-        left, right = (other, self) if reflected else (self, other)
-        result, (word, is_constant) = compute(value_of(left), value_of(right)), operand(right)
+        result = compute(value, self.value) if reflected else compute(self.value, value)
         is_truth = is_comparison or (is_logical and type(self) is Condition and isinstance(other, (bool, Condition)))
-        if is_constant and (operand(left)[1] or (word == 0 and opcode in (replay.MULTIPLY, replay.AND))):
+        if is_constant and (self.is_known or (zero_absorbs and value == 0)):
             return bool(result) if is_truth else result
-        if is_constant and word == neutral and type(left) is Size:
-            return left
-        instruction = opcode, self.trace.register(left), word, is_constant
+        if is_constant and value == neutral and type(self) is Size:
+            return self
+        if reflected:
+            instruction = opcode, self.trace.register(other), self.register, 0
+        else:
+            instruction = (
+                (opcode, self.register, value, 1) if is_constant else (opcode, self.register, other.register, 0)
+            )
         return self.trace.record(Condition if is_truth else Size, int(result), instruction)
 
     return operate

@@ -29,7 +29,7 @@ from fastnorm._ops.conv.channels.squares import FORMS
 from fastnorm._ops.conv.minimal_filters import PLAIN
 from fastnorm._ops.conv.problem_plan import Problem, has_channels_last, with_cache_misses
 from fastnorm._ops.conv.taps_plan import Reach, tap_count
-from fastnorm._plan.blocks import cheapest, even_block
+from fastnorm._plan.blocks import cheapest, even_block, up_to
 from fastnorm._plan.operand import Operand, Shape, absent
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.size import flag, larger, smaller
@@ -115,8 +115,8 @@ class ChannelMethod:
 
     def _boxes(self, whole: Shape) -> Iterator[Shape]:
         """In squares."""
-        depths = (1, 4, 8) if whole[1] > 1 and self._axes[0].span else (1,)
-        for rows, depth in itertools.product(ConvChannels.ROWS, depths):
+        depths = list(up_to((1, 4, 8), whole[1])) if self._axes[0].span else [1]
+        for rows, depth in itertools.product(up_to(ConvChannels.ROWS, math.prod(whole)), depths):
             yield box_of(whole, rows, depth, ConvChannels.WIDEST // self._square[3])
 
     def _units(self, whole: Shape, squares: Shape, channels: int) -> int:
@@ -135,7 +135,7 @@ class ChannelMethod:
     def _cut(self, plan: Plan) -> list[int]:
         """The squares and the output channels of a unit, for which the team ends soonest."""
         team = plan.team(self._unit_cycles(self._squares, self._out_channels) * self._groups)
-        ways = range((2 * plan.threads).bit_length() + self._is_depthwise)
+        ways = range((2 * plan.threads if team > 1 else 1).bit_length() + 2 * self._is_depthwise)
         blocks = [
             even_block(self._out_channels, ceil_div(self._out_channels, 2**power), panel_width(self._wide))
             for power in ways

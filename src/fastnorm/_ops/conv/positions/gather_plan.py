@@ -17,7 +17,7 @@ from fastnorm._ops.conv.positions.terms import Placement
 from fastnorm._ops.conv.problem_plan import Problem, by_group, fill_without_sums, has_channels_last, with_cache_misses
 from fastnorm._ops.conv.taps_plan import Reach, cropped, tap_count
 from fastnorm._ops.gemm import tile
-from fastnorm._plan.blocks import cheapest, even_block
+from fastnorm._plan.blocks import cheapest, even_block, up_to
 from fastnorm._plan.operand import Operand, Shape, Table, absent
 from fastnorm._plan.plan import Plan, memory_cycles, planned
 from fastnorm._plan.size import larger, smaller
@@ -123,11 +123,12 @@ def _unit_cost(task: _Task, work: _Work, layout: SlabLayout, channel_block: int)
 def _layouts(task: _Task, work: _Work) -> Iterator[tuple[Shape, int]]:
     """Blocks of positions, each with the gaps of its slab."""
     whole, lanes, taps = task.whole, task.out.element.lanes, task.axes[2].number
-    sheets = [sheet_block(whole, Conv.SHEET * twelfths // 12, lanes) for twelfths in (12, 9, 6, 4, 2)]
+    sizes = up_to((Conv.SHEET * twelfths // 12 for twelfths in (2, 4, 6, 9, 12)), whole[0] * whole[2] * whole[3])
+    sheets = [sheet_block(whole, size, lanes) for size in reversed(list(sizes))]
     if taps > Conv.LONG_FILTER:  # a lone row wastes no sums on its gap
         sheets.append((1, 1, sheets[0][2]))
     deepest = smaller(whole[1], Conv.MOST_PLANES)
-    halvings = range(Conv.MOST_PLANES.bit_length() if whole[1] > 1 else 1)
+    halvings = range(len(list(up_to((2**power for power in itertools.count()), deepest))))
     depths = [even_block(whole[1], larger(1, deepest // 2**power)) for power in halvings]
     has_gaps = (taps > 1) & ((whole[3] > lanes) | (taps > Conv.LONG_FILTER))
     for (samples, height, width), depth in itertools.product(sheets, depths):
@@ -139,7 +140,7 @@ def _units(plan: Plan, task: _Task, work: _Work) -> tuple[SlabLayout, int]:
     """The slab and the output channels of a unit, for which the team ends soonest."""
     wide, (groups, out_channels, _) = task.out.element.wide, task.channels
     team = plan.team(task.cycles(work.products))
-    ways = [larger(1, 2 * team // 2**power) for power in range((2 * plan.threads).bit_length())]
+    ways = [larger(1, 2 * team // 2**power) for power in range((2 * plan.threads).bit_length()) if team > 1]
     channel_blocks = [out_channels, *(even_block(out_channels, ceil_div(out_channels, n), tile.ROWS) for n in ways)]
 
     def candidates() -> Iterator[tuple[int, Shape]]:
