@@ -55,6 +55,7 @@ def assembly(monkeypatch):
             raise Planned
 
         fn.silu(ones(1))  # loads the runtime for the real CPU
+        jit.compile_entry(lambda: 0)  # Numba makes a module of its own at the first compilation in a process
         recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
         monkeypatch.setattr(plan, "kernel_address", intercept)
