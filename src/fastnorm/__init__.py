@@ -1,7 +1,7 @@
 """Fast CPU kernels for neural networks behind a NumPy-style API, compiled by Numba."""
 
 from fastnorm import reference as reference
-from fastnorm._ops.attention.api import attention, rope
+from fastnorm._ops.attention.api import attention, attention_backward, rope, rope_backward
 from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
 from fastnorm._ops.dropout.api import dropout, dropout_backward, pack_mask, unpack_mask
 from fastnorm._ops.elementwise.api import gelu, silu, swiglu
@@ -32,6 +32,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "attention_backward",
     "broadcast_to",
     "broadcast_to_backward",
     "conv3d",
@@ -58,6 +59,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rope_backward",
     "set_num_threads",
     "show_config",
     "silu",

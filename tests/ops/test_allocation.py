@@ -149,6 +149,20 @@ def test_attention_stores_neither_the_scores_nor_a_broadcast_mask():
         assert extra_bytes(fn.attention, q, q, q, **options) < 4096**2 / 4
 
 
+def test_attention_gradient_takes_memory_linear_in_the_length():
+    q = zeros((1, 16_384, 8))
+    assert extra_bytes(fn.attention_backward, q, q, q, q, causal=True) < 3 * 4 * q.nbytes
+
+
+def test_attention_gradient_writes_a_packed_array_where_it_lies():
+    q, packed = zeros((8, 4, 128, 64)), zeros((8, 128, 3, 4, 64))
+    y, logsumexp = fn.attention(q, q, q, return_stats=True)
+    dq, *_ = out = tuple(packed.transpose(2, 0, 3, 1, 4))
+    extra = extra_bytes(fn.attention_backward, q, q, q, q, y=y, logsumexp=logsumexp, out=out)
+    assert extra + packed.nbytes < q.nbytes / 2
+    assert extra_bytes(fn.rope_backward, dq, q[0, 0, :, :32], q[0, 0, :, :32], out=dq) + dq.nbytes < q.nbytes / 2
+
+
 @pytest.mark.parametrize("dtype", [f32, bf16])
 def test_attention_reads_a_shared_cache_in_place(dtype):
     cache = zeros((40_000, 2, 64), dtype).swapaxes(0, 1)[:, :32_768]

@@ -175,6 +175,26 @@ def inference_rows():
         ({"mask": ones(2, 3, 5)}, ValueError),
         ({"mask": np.ones((3, 5), complex)}, TypeError),
         ({"scale": "1"}, TypeError),
+        *(({"dropout": p}, ValueError) for p in (-0.1, 1.5, nan)),
+        ({"dropout": "0.1"}, TypeError),
+    )
+    yield from refusals(
+        "attention_backward",
+        {"dy": ones(4, 3, 6), "q": ones(4, 3, 8), "k": ones(2, 5, 8), "v": ones(2, 5, 6)},
+        ({"dy": ones(4, 3, 8)}, ValueError),
+        ({"k": ones(2, 5, 7)}, ValueError),
+        ({"y": ones(3, 6)}, ValueError),
+        ({"logsumexp": ones(4, 3, 1)}, ValueError),
+        ({"mask": np.ones((3, 4), bool)}, ValueError),
+        ({"dropout": 2, "rng": 0}, ValueError, "dropout"),
+        ({"dropout": 0.5}, ValueError, "rng"),
+        ({"needs": (True, True)}, ValueError),
+    )
+    yield from refusals(
+        "rope_backward",
+        {"dy": ones(3, 8), "cos": ones(3, 4), "sin": ones(3, 4)},
+        ({"dy": ones(3, 7)}, ValueError),
+        ({"sin": ones(3, 8)}, ValueError),
     )
 
 

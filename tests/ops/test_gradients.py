@@ -56,6 +56,20 @@ def test_convolutions(rng, name):
         check_with_bias(rng, name, [a.shape for a in arrays], **options)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "dropout": 0.3, "rng": 2}, {"mask": np.arange(9.0), "scale": 2}]
+)
+def test_attention(rng, options):
+    shapes = (2, 4, 7, 5), (2, 9, 5), (1, 2, 9, 3)
+    check(rng, partial(fn.attention, **options), partial(fn.attention_backward, **options), shapes)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope(rng, interleaved):
+    options = {"cos": normal(rng, (5, 3), f64), "sin": normal(rng, (5, 3), f64), "interleaved": interleaved}
+    check(rng, partial(fn.rope, **options), lambda dy, x: [fn.rope_backward(dy, **options)], [(2, 5, 6)])
+
+
 def test_dropout(rng):
     mask = fn.dropout(np.ones((5, 19)), 0.2, rng=3)[1]
     check(rng, lambda x: fn.dropout(x, 0.2, rng=3)[0], lambda dy, x: [fn.dropout_backward(dy, mask, 1.25)], [(5, 19)])

@@ -34,6 +34,9 @@ STREAMS = {
     "matmul_backward": lambda a, b, c: fn.matmul_backward(block(2, a, c), block(2, a, b), block(b, c)),
     "linear": lambda a, b, c: fn.linear(block(a, b, 8 * c), block(96, 8 * c), block(96), activation="relu"),
     "attention": lambda a, b, c: fn.attention(block(4, a, 16), block(2, b * c, 16), block(2, b * c, 16), causal=True),
+    "attention_backward": lambda a, b, c: fn.attention_backward(
+        *[block(4, a * c, 16)] * 2, *[block(2, b * c, 16)] * 2, causal=True
+    ),
     "conv3d": lambda a, b, c: fn.conv3d(block(1, 16, a, b, c), block(16, 16, 3, 3, 3), padding=1),
     "conv_transpose3d_backward": lambda a, b, c: fn.conv_transpose3d_backward(
         block(3, 2 * a + 1, 2 * b + 1, 2 * c + 1), block(2, a, b, c), block(2, 3, 3, 3, 3), stride=2

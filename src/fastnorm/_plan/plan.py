@@ -49,6 +49,7 @@ class Plan:
         self.threads, self._team = team.threads, team
         self.deferred: list[Callable[[], None]] = []  # planned after all else
         self.in_place: set[tuple[int, int]] = set()
+        self.outs_are_disjoint = False  # known, so their extents may interleave
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
         self._launches: list[list[int]] = []
         self._tables = [0]
@@ -140,6 +141,7 @@ class Plan:
             for out in outs
             for other in arrays
             if other is not out and out.size and other.size
+            if not (self.outs_are_disjoint and any(other is each for each in outs))
         ]
         results = returned if isinstance(returned, tuple) else (returned,)
         assert {result.base for result in results if result} >= set(range(self._first_new, self._next_base))

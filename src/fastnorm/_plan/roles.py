@@ -39,6 +39,7 @@ Mask: TypeAlias = Annotated[Operand, Role(_as_mask)]  # keeps its type, which th
 OptionalMask: TypeAlias = Annotated[Operand | None, Role(_as_mask, is_optional=True)]
 Sizes: TypeAlias = Annotated[Shape, Role(_as_shape)]  # no array, but a shape that may change from call to call
 Words: TypeAlias = Annotated[Operand, Role(arguments.as_array)]  # made by the operation itself
+OptionalWords: TypeAlias = Annotated[Operand | None, Role(arguments.as_array, is_optional=True)]
 Output: TypeAlias = Annotated[Operand | None, Role(_as_output, is_optional=True, is_written=True)]
 
 

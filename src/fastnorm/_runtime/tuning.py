@@ -97,10 +97,16 @@ class Gemm:
 class Attention:
     FEW_QUERIES = 4  # more fill enough lanes of the flash kernel
     QUERIES, KEY_TILES = 32, 16  # of a flash block, whose scores stay in the first-level cache
-    DECODED_KEYS = 128  # whose k and v take one pass through that cache
+    DECODED_KEYS = 128  # whose k and v take one pass through that cache; a multiple of 32
     SOFTMAX_COST = 30  # of a score, in multiply-adds
     CYCLES_PER_UNIT = 1000  # transposing its queries and its results
     ENOUGH_UNITS, PART_KEYS = 128, 512  # fewer blocks of queries split their keys, into parts that repay a merge
+    # Of a block of the gradient. They are the depths of its products, whose right operands fit the first-level cache.
+    BACKWARD_QUERIES, BACKWARD_KEY_TILES = 64, 12
+    DIAGONAL_KEYS = 32  # of a block that the causal mask cuts: fewer waste less, but make a shallow product for dq
+    BACKWARD_UNITS = 16  # fewer key heads split their queries into parts, each with its own dk and dv
+    PART_BLOCKS, MOST_PARTS = 4, 4  # blocks of queries that repay such a part; parts for a head, which bound the memory
+    UNITS_PER_THREAD = 4  # of the pass over keys: each packs all its queries again, but a causal mask makes them uneven
     ROPE_CYCLES_PER_ROW = 40  # finding it in four arrays
 
 

@@ -36,3 +36,13 @@ def test_rope_in_place_keeps_nan_in_its_pair(rng, interleaved):
     expected = ref.rope(x, cos, sin, interleaved=interleaved)
     assert np.isnan(expected).sum() == 2
     assert_exact(fn.rope(x, cos, sin, interleaved=interleaved, out=x), expected, f32)
+
+
+@each_pairing
+@each_dtype
+def test_rope_backward_in_place_on_packed_heads(rng, interleaved, dtype):
+    packed, (cos, sin) = integers(rng, (5, 3, 2, 22), dtype), integers(rng, (2, 5, 11), dtype)
+    dy, others = packed[:, 0].swapaxes(0, 1), packed[:, 1:].copy()
+    expected = ref.rope_backward(dy, cos, sin, interleaved=interleaved)
+    assert_exact(fn.rope_backward(dy, cos, sin, interleaved=interleaved, out=dy), expected, dtype)
+    assert_exact(packed[:, 1:], others, dtype)

@@ -6,6 +6,7 @@ each query: its sums, its peak and its total. A second launch merges those, in o
 
 from typing import NamedTuple
 
+from fastnorm._ops.attention.dropping import drop_in_row
 from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
 from fastnorm._ops.attention.merging import partial_size
 from fastnorm._ops.common.lines import Cells, Row
@@ -46,7 +47,10 @@ def _soften(job: Attention, head: Int, query: Int, first_key: Int, keys: Int, sc
             scores[span] = masked(job, scores[span], lambda which: masks[which][span])
     for key in loop(maximum(query + job.lead - first_key, 0), keys):
         scores[key] = HIDDEN
-    return exponentiate(Row(keys, scores.element.kind), Cells([scores]), Cells([scores]))
+    peak, total = exponentiate(Row(keys, scores.element.kind), Cells([scores]), Cells([scores]))
+    with when(job.dropout.seed.present):
+        drop_in_row(job.dropout, head, query, first_key, keys, scores)
+    return peak, total
 
 
 def attend_by_parts(decode: Decode, start: Value, stop: Value, q_buffer: Pointer, score_buffer: Pointer) -> None:

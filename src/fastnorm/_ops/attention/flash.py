@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
-from fastnorm._ops.attention.heads import HIDDEN, Attention, masked
+from fastnorm._ops.attention.dropping import drop_in_block
+from fastnorm._ops.attention.heads import Attention, store_logsumexp
 from fastnorm._ops.attention.merging import partial_size
+from fastnorm._ops.attention.queries import Queries, hide, pack_scaled, widened_rows
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.gemm import tile
@@ -21,19 +23,16 @@ from fastnorm._simd.element import LARGEST, Element
 from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import any_lane, from_lanes, iota
+from fastnorm._simd.shuffle import any_lane
 from fastnorm._simd.value import (
-    I32,
     Int,
     Value,
     Var,
-    as_value,
     ceil_div,
     constant,
     fma,
     maximum,
     minimum,
-    select,
     unravel,
 )
 
@@ -66,46 +65,8 @@ class _State(NamedTuple):
     rows: Block
 
 
-class _Queries(NamedTuple):
-    head: Value
-    first: Value
-    number: Value
-
-
 def _right(block: Block) -> Right:
     return Right(*block, panel_width(block.data.element), padded=True)
-
-
-def _widened(rows: View, count: Int, columns: Int, buffer: Block) -> View:
-    if rows.data.element is buffer.data.element:
-        return rows
-    pack(count, columns, rows, Panels.plain(buffer))
-    return View(*buffer, 1)
-
-
-def _mask_lanes(mask: View, count: Int, lanes: int) -> Value:
-    """Down one column, with the last row in the spare lanes."""
-    return from_lanes([mask.at(minimum(count - 1, lane)).data[0] for lane in range(lanes)])
-
-
-def _hide(job: Attention, queries: _Queries, first_key: Int, keys: Int, scores: Block) -> None:
-    lanes = scores.data.element.lanes
-    for at, count in blocks(0, queries.number, lanes):
-        span, first_query = Span(at, lanes), queries.first + at
-        with when(job.allowed.data.present | job.added.data.present):
-            masks = [mask.view(queries.head).at(first_query, first_key) for mask in (job.allowed, job.added)]
-            for is_shared in cases((job.allowed.row_stride | job.added.row_stride) == 0):
-                for key in loop(keys):
-                    row, columns = scores.at(key).data, [mask.at(0, key) for mask in masks]
-                    row[span] = masked(
-                        job,
-                        row[span],
-                        lambda i: columns[i].data[0] if is_shared else _mask_lanes(columns[i], count, lanes),
-                    )
-        seen = first_query + job.lead - first_key  # by the first lane
-        for key in loop(maximum(seen, 0), keys):
-            is_seen = iota(lanes) > minimum(key - seen, lanes).to(I32)
-            scores.at(key).data[span] = select(is_seen, scores.at(key).data[span], HIDDEN)
 
 
 def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value) -> None:
@@ -128,14 +89,14 @@ def _soften(state: _State, queries: Int, keys: Int, width: Int, is_first: Value)
                 state.sums.at(column).data[span] *= decay
 
 
-def _sum_over_keys(job: Attention, queries: _Queries, state: _State, first_key: Int, end_key: Int) -> None:
+def _sum_over_keys(job: Attention, queries: Queries, state: _State, first_key: Int, end_key: Int) -> None:
     lanes = state.sums.row_stride
     fill(state.peaks, lanes, -LARGEST[job.wide.kind])
     fill(state.totals, lanes)
     fill(state.sums.data, job.width * lanes)
     k, v = job.k.view(queries.head), job.v.view(queries.head)
     for first, keys in blocks(first_key, minimum(queries.first + queries.number - 1 + job.lead, end_key), KEYS):
-        rows = _widened(k.at(first), keys, job.depth, state.rows)
+        rows = widened_rows(k.at(first), keys, job.depth, state.rows)
         tile.multiply(
             keys,
             queries.number,
@@ -145,9 +106,11 @@ def _sum_over_keys(job: Attention, queries: _Queries, state: _State, first_key: 
             state.scores,
             Block(Pointer.null(rows.data.element), 0),
         )
-        _hide(job, queries, first, keys, state.scores)
+        hide(job, queries, first, keys, state.scores)
         _soften(state, queries.number, keys, job.width, first == first_key)
-        rows = _widened(v.at(first), keys, job.width, state.rows)
+        with when(job.dropout.seed.present):
+            drop_in_block(job.dropout, *queries, first, keys, state.scores)
+        rows = widened_rows(v.at(first), keys, job.width, state.rows)
         tile.multiply(
             job.width, queries.number, keys, Left(*rows.transposed), _right(state.scores), state.sums, state.sums
         )
@@ -165,8 +128,11 @@ def _divide(state: _State, queries: Int, width: Int) -> None:
         state.peaks[span] = witness
 
 
-def _finish(job: Attention, queries: _Queries, state: _State, careful: Sequence[Pointer]) -> None:
+def _finish(job: Attention, queries: Queries, state: _State, careful: Sequence[Pointer]) -> None:
     lanes, out = job.wide.lanes, job.out.view(queries.head).at(queries.first)
+    with when(job.logsumexp.present):
+        for query in loop(queries.number):
+            store_logsumexp(job, queries.head, queries.first + query, state.peaks[query], state.totals[query])
     _divide(state, queries.number, job.width)
     pack(queries.number, job.width, View(*state.sums, 1).transposed, Panels.plain(state.rows))
     for query in loop(queries.number):
@@ -190,13 +156,11 @@ def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
     widened = Block(rows, padded(job.depth + job.width, wide))
     state = _State(Block(q, lanes), Block(scores, lanes), Block(sums, lanes), peaks, totals, widened)
     fill(scores, KEYS * lanes)
-    parts = ceil_div(job.keys, flash.part)
+    parts = maximum(ceil_div(job.keys, flash.part), 1)
     for unit in loop(start, stop):
         head, part, block = unravel(unit, parts, ceil_div(job.queries, lanes))
-        queries = _Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
-        pack(job.depth, queries.number, job.q.view(head).at(queries.first).transposed, Panels.plain(state.q))
-        for at in loop(0, job.depth * lanes, wide.lanes):
-            q[Span(at, wide.lanes)] *= as_value(job.scale).to(wide.kind)
+        queries = Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
+        pack_scaled(job, queries.number, job.q.view(head).at(queries.first), state.q)
         _sum_over_keys(job, queries, state, part * flash.part, minimum((part + 1) * flash.part, job.keys))
         for is_partial in cases(flash.partials.present):
             if is_partial:

@@ -1,14 +1,16 @@
-"""What the two attention kernels share."""
+"""What the attention kernels share."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fastnorm._ops.attention.dropping import Dropout
 from fastnorm._ops.common.matrices import View
-from fastnorm._ops.common.rows import Walk
+from fastnorm._ops.common.rows import Rows, Walk
 from fastnorm._simd.control import when
 from fastnorm._simd.element import LARGEST, Element
 from fastnorm._simd.memory import Pointer
-from fastnorm._simd.value import Float, Int, Value, Var, clamp, is_finite, select
+from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.value import F64, Float, Int, Value, Var, call_llvm, clamp, is_finite, select
 
 HIDDEN = float("-inf")
 
@@ -24,6 +26,13 @@ class Heads(NamedTuple):
     def view(self, head: Int) -> View:
         return View(self.data + self.walk.offset(head), self.row_stride, self.step)
 
+    def row(self, head: Int, index: Int, size: Int, buffer: Pointer) -> Pointer:
+        """Where it lies, or gathered into `buffer`."""
+        return Rows(self.view(head).data, Walk(self.row_stride), self.step).row(index, size, buffer)
+
+    def buffer(self, size: Int) -> Buffer:
+        return Buffer(self.data.element, size, self.step != 1)
+
 
 class Attention(NamedTuple):
     q: Heads
@@ -31,13 +40,15 @@ class Attention(NamedTuple):
     v: Heads
     allowed: Heads  # a bool mask; null if absent, like the next
     added: Heads
-    out: Heads  # with contiguous rows
+    out: Heads  # with contiguous rows, but for the backward pass, which reads it
     queries: Int
     keys: Int
     depth: Int  # of q and k
     width: Int  # of v and out
     lead: Int  # query i sees the keys before i + lead
     scale: Float
+    dropout: Dropout
+    logsumexp: Pointer  # (head, query) in float64; null if it is not wanted
 
     @property
     def wide(self) -> Element:
@@ -56,3 +67,7 @@ def masked(job: Attention, scores: Value, read: Callable[[int], Value]) -> Value
             term = select(is_finite(given), clamp(term, -LARGEST[term.kind], LARGEST[term.kind]), term)
         result.set(select(term == HIDDEN, term, scores + term))
     return result.get()
+
+
+def store_logsumexp(job: Attention, head: Int, query: Int, peak: Value, total: Value) -> None:
+    job.logsumexp[head * job.queries + query] = peak.to(F64) + Value(call_llvm("log.f64", F64, total.to(F64).node))

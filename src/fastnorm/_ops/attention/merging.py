@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fastnorm._ops.attention.careful import attend_carefully, careful_scratch, doubt
-from fastnorm._ops.attention.heads import HIDDEN, Attention
+from fastnorm._ops.attention.heads import HIDDEN, Attention, store_logsumexp
 from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.softmax.forward import reciprocal
@@ -49,6 +49,8 @@ def merge_parts(merging: Merging, start: Value, stop: Value, sums: Pointer, *car
             for at in loop(0, job.width, wide.lanes):
                 sums[Span(at, wide.lanes)] = fma(part_sums[Span(at, wide.lanes)], decay, sums[Span(at, wide.lanes)])
         head, query = divmod(unit, job.queries)
+        with when(job.logsumexp.present):
+            store_logsumexp(job, head, query, peak, total)
         out, witness = job.out.view(head).at(query).data, Var(constant(0, wide.kind, wide.lanes))
         for span in spans(job.width, wide.lanes):
             value = out[span] = sums[span] * reciprocal(total)

@@ -1,21 +1,21 @@
-"""The planners of attention and rotary position embedding."""
+"""The planner of attention, and the checks that its gradient shares."""
 
 import math
-from typing import Any
 
 from fastnorm._ops.attention import decode, flash
+from fastnorm._ops.attention.dropping import Dropout
 from fastnorm._ops.attention.heads import Attention, Heads
 from fastnorm._ops.attention.merging import Merging, merge_parts, partial_size
-from fastnorm._ops.attention.rope import Rope, rotate
 from fastnorm._ops.common.copy_plan import dense, zero
-from fastnorm._ops.common.layout_plan import rows_of, walk_of
+from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._plan.arguments import finite
-from fastnorm._plan.operand import Operand, Shape, broadcast_shapes
+from fastnorm._plan.operand import Operand, Shape, absent, broadcast_shapes
 from fastnorm._plan.plan import Plan, memory_cycles, planned
-from fastnorm._plan.roles import Input, OptionalMask, Output
+from fastnorm._plan.roles import Input, OptionalMask, OptionalWords, Output
 from fastnorm._plan.size import floor_power, larger, smaller
 from fastnorm._runtime import tuning
-from fastnorm._simd.element import BOOLEAN, FLOATS
+from fastnorm._simd.element import BOOLEAN, FLOAT64, FLOATS, UINT32
+from fastnorm._simd.random import threshold_of
 from fastnorm._simd.value import ceil_div
 
 
@@ -45,59 +45,86 @@ def _heads(operand: Operand, batch: Shape, key_heads: int, group: int) -> Heads:
 def _part_of_keys(keys: int, blocks: int) -> int:
     """From the shapes alone, so that the bits do not depend on the threads."""
     parts = larger(1, smaller(tuning.Attention.ENOUGH_UNITS // blocks, keys // tuning.Attention.PART_KEYS))
-    return ceil_div(keys, floor_power(parts))
+    return larger(1, ceil_div(keys, floor_power(parts)))
 
 
-def plan_attention(
-    plan: Plan,
-    q: Input,
-    k: Input,
-    v: Input,
-    mask: OptionalMask,
-    out: Output,
-    *,
-    causal: bool,
-    scale: Any,
-) -> Operand:
-    for name, operand in ("q", q), ("k", k), ("v", v):
-        if operand.ndim < 2:
-            raise ValueError(f"{name} has shape {operand.shape}, expected (..., heads, T, E)")
-    ndim = max(q.ndim, k.ndim, v.ndim)
-    q, k, v = (operand.expand(0) if operand.ndim == 2 else operand for operand in (q, k, v))
-    batch, (heads, queries, depth), (key_heads, keys, width) = _batch(q, k, v), q.shape[-3:], v.shape[-3:]
-    scale = 1 / math.sqrt(depth or 1) if scale is None else finite("scale", scale)
-    scores = (*batch, heads, queries, keys)
-    if mask and mask.element is not BOOLEAN and mask.element.dtype not in FLOATS:
-        raise TypeError(f"mask has type {mask.element.name}, expected bool or a float type")
-    if mask and not mask.broadcasts_to(scores[-ndim:]):
-        raise ValueError(f"mask has shape {mask.shape}, expected one that broadcasts to {scores[-ndim:]}")
-    y = plan.result("out", out, (*batch, heads, queries, width)[-ndim:], q.element)
-    if y.size == 0 or keys == 0:
-        zero(plan, y)
-        return y
+def with_heads(operand: Operand) -> Operand:
+    """A lone matrix is one head."""
+    return operand.expand(0) if operand.ndim == 2 else operand
 
-    group, wide = heads // key_heads, q.element.wide
-    rows = y if y.step(-1) == 1 else dense(plan, y)
-    masks = [Operand.null(BOOLEAN), Operand.null(q.element)]
-    if mask:
-        masks[mask.element is not BOOLEAN] = mask
-    operands = q, k, v, *(m.broadcast_to(scores) for m in masks), rows.expand(0) if ndim == 2 else rows
-    stacks = [_heads(operand, batch, key_heads, group) for operand in operands]
-    lead = keys - queries + 1 if causal else keys
-    job = Attention._make([*stacks, queries, keys, depth, width, lead, scale])
-    items = math.prod(batch) * heads
-    cycles = items * queries * keys * (depth + width + tuning.Attention.SOFTMAX_COST) // (
-        2 * wide.lanes
-    ) + memory_cycles(k.nbytes + v.nbytes)
-    is_contiguous = all(stack.step == 1 for stack, operand in zip(stacks, operands, strict=True) if operand.base)
-    is_decoding = queries <= tuning.Attention.FEW_QUERIES and is_contiguous
+
+class Problem:
+    """The checked arguments of attention, which its gradient takes too."""
+
+    def __init__(
+        self,
+        q: Operand,
+        k: Operand,
+        v: Operand,
+        mask: Operand | None,
+        seed: Operand | None,
+        causal: bool,
+        scale: float | None,
+        dropout: float,
+    ) -> None:
+        for name, operand in ("q", q), ("k", k), ("v", v):
+            if operand.ndim < 2:
+                raise ValueError(f"{name} has shape {operand.shape}, expected (..., heads, T, E)")
+        ndim = max(q.ndim, k.ndim, v.ndim)
+        self.q, self.k, self.v = q, k, v = with_heads(q), with_heads(k), with_heads(v)
+        self.batch = _batch(q, k, v)
+        (self.heads, self.queries, self.depth), (self.key_heads, self.keys, self.width) = q.shape[-3:], v.shape[-3:]
+        self.shape = (*self.batch, self.heads, self.queries, self.width)[-ndim:]  # of the result
+        self.items = math.prod(self.batch) * self.heads
+        self._scale = 1 / math.sqrt(self.depth or 1) if scale is None else finite("scale", scale)
+        self._lead = self.keys - self.queries + 1 if causal else self.keys
+        factor = 1 / (1 - dropout) if dropout < 1 else 0.0
+        self._dropout = Dropout(seed.data if seed else absent(UINT32), threshold_of(dropout), factor)
+        scores = (*self.batch, self.heads, self.queries, self.keys)
+        masks = [Operand.null(BOOLEAN), Operand.null(q.element)]
+        if mask:
+            if mask.element is not BOOLEAN and mask.element.dtype not in FLOATS:
+                raise TypeError(f"mask has type {mask.element.name}, expected bool or a float type")
+            if not mask.broadcasts_to(scores[-ndim:]):
+                raise ValueError(f"mask has shape {mask.shape}, expected one that broadcasts to {scores[-ndim:]}")
+            masks[mask.element is not BOOLEAN] = mask
+        self.masks = [each.broadcast_to(scores) for each in masks]
+
+    @property
+    def group(self) -> int:
+        """The query heads of a key head."""
+        return self.heads // self.key_heads
+
+    def stack(self, operand: Operand) -> Heads:
+        return _heads(with_heads(operand), self.batch, self.key_heads, self.group)
+
+    def job(self, y: Operand, logsumexp: Operand | None) -> Attention:
+        stacks = map(self.stack, (self.q, self.k, self.v, *self.masks, y))
+        sizes = self.queries, self.keys, self.depth, self.width, self._lead
+        statistics = logsumexp.data if logsumexp else absent(FLOAT64)
+        return Attention._make([*stacks, *sizes, self._scale, self._dropout, statistics])
+
+    def cycles(self, products_per_score: int) -> int:
+        scores = self.items * self.queries * self.keys
+        arithmetic = scores * (products_per_score + tuning.Attention.SOFTMAX_COST) // (2 * self.q.element.wide.lanes)
+        return arithmetic + memory_cycles(self.k.nbytes + self.v.nbytes)
+
+
+def attend(plan: Plan, problem: Problem, y: Operand, logsumexp: Operand | None) -> None:
+    """There is at least one query, and `y` has contiguous rows."""
+    job, wide = problem.job(y, logsumexp), y.element.wide
+    items, queries, keys, group = problem.items, problem.queries, problem.keys, problem.group
+    cycles = problem.cycles(problem.depth + problem.width)
+    read = zip(job[:5], (problem.q, problem.k, problem.v, *problem.masks), strict=True)
+    is_contiguous = all(stack.step == 1 for stack, operand in read if operand.base)
+    is_decoding = queries <= tuning.Attention.FEW_QUERIES and is_contiguous and keys > 0
     blocks = items * ceil_div(queries, flash.block_queries(wide))
     part = decode.KEYS if is_decoding else _part_of_keys(keys, blocks)
-    parts = ceil_div(keys, part)
+    parts = larger(1, ceil_div(keys, part))
     is_merged = is_decoding or parts > 1
     partials = Operand.null(wide)
     if is_merged:
-        partials = plan.temporary((items * parts * queries, planned(partial_size(width, wide))), wide)
+        partials = plan.temporary((items * parts * queries, planned(partial_size(problem.width, wide))), wide)
     if is_decoding:
         plan.run(decode.attend_by_parts, decode.Decode(job, group, partials.data), items // group * parts, cycles)
     else:
@@ -106,22 +133,27 @@ def plan_attention(
     if is_merged:
         merging = Merging(job, parts, group if is_decoding else 1, partials.data)
         plan.run(merge_parts, merging, items * queries, partials.size // 4)
-    return y
 
 
-def plan_rope(plan: Plan, x: Input, cos: Input, sin: Input, out: Output, *, interleaved: bool) -> Operand:
-    if x.ndim == 0 or x.shape[-1] % 2:
-        raise ValueError(f"x has shape {x.shape}, expected (..., T, E) with an even E")
-    pairs = x.shape[-1] // 2
-    angles = (*x.shape[:-1], pairs)
-    for name, table in ("cos", cos), ("sin", sin):
-        if not table.broadcasts_to(angles):
-            raise ValueError(f"{name} has shape {table.shape}, expected one that broadcasts to {angles}")
-    y = plan.result("out", out, x.shape, x.element)
-    if x.size:
-        out = y if y.step(-1) == 1 and not y.is_contiguous else dense(plan, y, x)
-        cosines, sines = (rows_of(table.broadcast_to(angles)) for table in (cos, sin))
-        job = Rope(rows_of(x), cosines, sines, pairs, int(interleaved), out.data, walk_of(out, 0, -1))
-        rows = x.size // x.shape[-1]
-        plan.run(rotate, job, rows, memory_cycles(2 * x.nbytes) + rows * tuning.Attention.ROPE_CYCLES_PER_ROW)
-    return y
+def plan_attention(
+    plan: Plan,
+    q: Input,
+    k: Input,
+    v: Input,
+    mask: OptionalMask,
+    seed: OptionalWords,
+    out: Output,
+    *,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    return_stats: bool,
+) -> Operand | tuple[Operand, Operand]:
+    problem = Problem(q, k, v, mask, seed, causal, scale, dropout)
+    y = plan.result("out", out, problem.shape, q.element)
+    logsumexp = plan.result("", None, problem.shape[:-1], FLOAT64) if return_stats else None
+    if logsumexp.size if logsumexp else y.size and problem.keys:
+        attend(plan, problem, y if y.step(-1) == 1 else dense(plan, y), logsumexp)
+    else:
+        zero(plan, y)
+    return (y, logsumexp) if logsumexp else y

@@ -7,7 +7,7 @@ from fastnorm._simd.control import cases, loop
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import every_other, interleave
-from fastnorm._simd.value import Int, Value, fma
+from fastnorm._simd.value import Float, Int, Value, as_value, fma
 
 
 class Rope(NamedTuple):
@@ -16,6 +16,7 @@ class Rope(NamedTuple):
     sin: Rows
     pairs: Int
     interleaved: Int
+    direction: Float  # -1 turns the other way, as the gradient does
     out: Pointer
     out_walk: Walk
 
@@ -25,6 +26,7 @@ class Rope(NamedTuple):
 
 def rotate(job: Rope, start: Value, stop: Value, *buffers: Pointer) -> None:
     kind, lanes = job.out.element.kind, job.out.element.lanes
+    direction = as_value(job.direction).to(kind)
     sources = (job.x, 2 * job.pairs), (job.cos, job.pairs), (job.sin, job.pairs)
     for interleaved in cases(job.interleaved != 0):
         for row in loop(start, stop):
@@ -38,7 +40,7 @@ def rotate(job: Rope, start: Value, stop: Value, *buffers: Pointer) -> None:
                     a, b = every_other(x[both], 0), every_other(x[both], 1)
                 else:
                     a, b = x[span], x[span.moved(job.pairs)]
-                cos, sin = cosines[span].to(kind), sines[span].to(kind)
+                cos, sin = cosines[span].to(kind), sines[span].to(kind) * direction
                 a, b = fma(a, cos, -(b * sin)), fma(b, cos, a * sin)
                 if interleaved:
                     out[both] = interleave(a, b)

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from fastnorm._ops.common.rows import PIECE, Rows, pieces
-from fastnorm._simd.control import loop, repeat_while
+from fastnorm._simd.control import loop
 from fastnorm._simd.element import UINT32
 from fastnorm._simd.memory import Pointer, Span, finish_streaming, output_spans
-from fastnorm._simd.random import philox
+from fastnorm._simd.random import kept_bits
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import any_lane, from_bits, iota
+from fastnorm._simd.shuffle import from_bits, iota
 from fastnorm._simd.value import (
     I32,
     Float,
@@ -17,7 +17,6 @@ from fastnorm._simd.value import (
     Var,
     as_value,
     ceil_div,
-    constant,
     lanes_of,
     maximum,
     minimum,
@@ -36,26 +35,13 @@ class Draw(NamedTuple):
 
 
 def draw_mask(job: Draw, start: Value, stop: Value) -> None:
-    """Keep the elements whose random 64-bit fraction is at least p.
-
-    The 32 elements of a mask word compare at once, a binary digit at a time, highest first: random word d of that
-    mask word holds digit d of all 32. Each digit settles half of those still tied with p, so about 12 random bits
-    for each element give p to 64 bits. Stopping early changes nothing, so the mask is the same on every CPU.
-    """
+    """Keep the elements whose random fraction is at least p."""
     lanes, key, mask = lanes_of(I32), [job.key[0], job.key[1]], job.mask.view(UINT32)
     first, end = start * (DRAWN_TOGETHER // 32), minimum(stop * (DRAWN_TOGETHER // 32), job.words)
     for at in loop(first, end, lanes):
-        below, tied = Var(constant(0, I32, lanes)), Var(constant(-1, I32, lanes))
-        digits, draw = Var(job.threshold), Var(0)
-        with repeat_while(lambda: (digits != 0) & any_lane(tied != 0)):
-            counter = [iota(lanes) + at.to(I32), *(word.to(I32).splat(lanes) for word in (at >> 32, draw, as_value(0)))]
-            for random in philox(counter, key):
-                digit = -(digits >> 63).to(I32)  # p's, in all 32 places
-                below.set(below | tied & ~random & digit)
-                tied.set(tied & ~(random ^ digit))
-                digits.set(digits << 1)
-            draw += 1
-        mask[Span(at, lanes, minimum(end - at, lanes))] = ~below
+        words = iota(lanes) + at.to(I32)
+        kept = kept_bits(job.threshold, key, lambda draw: (words, at >> 32, draw, as_value(0)), lanes)
+        mask[Span(at, lanes, minimum(end - at, lanes))] = kept
     for word in loop(maximum(first, job.elements // 32), end):
         spare = select(word == job.elements // 32, job.elements % 32, 0).to(I32)
         mask[word] = mask[word] & (1 << spare) - 1

@@ -15,6 +15,7 @@ from fastnorm._plan.plan import Plan, streams
 from fastnorm._plan.roles import Input, Mask, Output, Words
 from fastnorm._runtime import tuning
 from fastnorm._simd.element import BOOLEAN, BYTE
+from fastnorm._simd.random import threshold_of
 from fastnorm._simd.value import ceil_div, round_up
 
 _PADDING = 16  # a packed mask's bytes are a multiple of this
@@ -48,9 +49,7 @@ def plan_dropout(plan: Plan, x: Input, key: Words, out: Output, *, p: Any) -> tu
         raise ValueError(f"p is {p}, expected a probability from 0 to 1")
     y = plan.result("out", out, x.shape, x.element)
     mask = plan.result("", None, (padded_bytes(x.size),), BYTE)
-    threshold = int(p * 2**64) % 2**64
-    signed_threshold = threshold - (threshold >> 63 << 64)
-    job = Draw(key.data, signed_threshold, x.size if p < 1 else 0, mask.data, mask.size // 4)
+    job = Draw(key.data, threshold_of(p), x.size if p < 1 else 0, mask.data, mask.size // 4)
     plan.run(draw_mask, job, ceil_div(x.size, DRAWN_TOGETHER), x.size // 2)
     _apply(plan, x, mask, 1 / (1 - p) if p < 1 else 0.0, y)
     return y, mask
