@@ -29,6 +29,11 @@ rms_norm_backward = partial(_with_saved_stats, "rms_norm", ("rstd",))
 deep_norm_backward = partial(_with_saved_stats, "deep_norm", ("mean", "rstd"))
 
 
+def attention_backward(dy: np.ndarray, *qkv: np.ndarray, causal: bool) -> Call:
+    y, logsumexp = fastnorm.attention(*qkv, causal=causal, return_stats=True)
+    return partial(fastnorm.attention_backward, dy, *qkv, y=y, logsumexp=logsumexp, causal=causal)
+
+
 def dropout_backward(dy: np.ndarray, keep: np.ndarray, scale: float) -> Call:
     return partial(fastnorm.dropout_backward, dy, fastnorm.pack_mask(keep), scale)
 

@@ -130,6 +130,7 @@ silu = _on_tensors(functional.silu)
 swiglu = _on_tensors(lambda gate, up: functional.silu(gate).mul_(up))
 rope = _on_tensors(partial(formulas.rope, torch))
 attention = _on_tensors(_attention)
+attention_backward = partial(_autograd, _attention)
 
 
 def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:

@@ -158,9 +158,14 @@ def rope(dtype: str, shape: Shape) -> Workload:
     return Workload("rope", dtype, _label(shape), (Operand(shape, dtype), table, table))
 
 
-def attention(dtype: str, q: Shape, kv_heads: int, keys: int, *, causal: bool = False) -> Workload:
+def attention(
+    dtype: str, q: Shape, kv_heads: int, keys: int, *, causal: bool = False, backward: bool = False
+) -> Workload:
     """Describe attention. Libraries align a causal mask alike only if there are as many keys as queries."""
     cache = Operand((q[0], kv_heads, keys, q[-1]), dtype)
     size = f"{_label(q)} on {kv_heads}x{keys} keys" + " causal" * causal
     flops = (2 if causal else 4) * math.prod(q) * keys
-    return Workload("attention", dtype, size, (Operand(q, dtype), cache, cache), {"causal": causal}, flops)
+    args, options = (Operand(q, dtype), cache, cache), {"causal": causal}
+    if backward:
+        return Workload("attention_backward", dtype, size, (args[0], *args), options, 2.5 * flops)
+    return Workload("attention", dtype, size, args, options, flops)

@@ -110,6 +110,8 @@ FAMILIES: dict[str, list[Workload]] = {
         attention("f32", (8, 12, 64, 32), 12, 64),
         attention("f32", (1, 9, 512, 64), 3, 512, causal=True),
         attention("f32", (1, 9, 1, 64), 3, 1024),
+        attention("f32", (8, 12, 64, 32), 12, 64, backward=True),
+        attention("f32", (1, 9, 1024, 64), 3, 1024, causal=True, backward=True),
     ],
 }
 

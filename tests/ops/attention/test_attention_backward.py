@@ -69,7 +69,7 @@ def test_the_mask_depends_on_no_shape_and_no_cpu():
     whole = kept(3, 70, 1100, 0.3, 7)
     for heads, queries, keys in (1, 1, 1100), (3, 4, 77), (2, 33, 100), (1, 9, 1100):
         assert_array_equal(kept(heads, queries, keys, 0.3, 7), whole[:heads, :queries, :keys])
-    assert np.packbits(whole[2, 69, 1000:1064]).tobytes().hex() == "GOLDEN"
+    assert np.packbits(whole[2, 69, 1000:1064]).tobytes().hex() == "fbed35ef55af27ef"
 
 
 @pytest.mark.parametrize("p", [0.001, 0.1, 0.5, 0.9])

@@ -57,7 +57,12 @@ _LEFT_OUT = float("inf")  # as a logsumexp, it makes all of a query's weights ze
 
 
 def backward_queries(element: Element) -> int:
-    return round_up(tuning.Attention.BACKWARD_QUERIES, panel_width(element))
+    return round_up(tuning.Attention.BACKWARD_QUERIES, 4 * element.lanes)
+
+
+def _weighed_together(element: Element) -> int:
+    """Queries, whose registers take turns at each operation, since the exponential is one long chain."""
+    return min(4 * element.lanes, 32)
 
 
 class Pull(NamedTuple):
@@ -151,7 +156,7 @@ def _weigh(
     statistics: Block,
 ) -> None:
     """Turn scores into weights, and slopes into the gradient of the scores."""
-    lanes, kind = 2 * scores.data.element.lanes, scores.data.element.kind
+    lanes, kind = _weighed_together(scores.data.element), scores.data.element.kind
     for at in loop(0, queries.number, lanes):
         span = Span(at, lanes)
         high, low, mean_slope = (statistics.at(row).data[span] for row in range(3))
@@ -173,7 +178,7 @@ def _key_blocks(job: Attention, queries: Queries, first_key: Int, end_key: Int) 
         before = select(end_key <= diagonal + short, left, maximum(diagonal + short - first, short))
         even = round_up(ceil_div(before, ceil_div(before, KEYS)), tile.ROWS)
         keys = minimum(minimum(even, before), left)
-        skipped = select(first == 0, 0, maximum(first - diagonal, 0) & -(2 * job.wide.lanes))
+        skipped = select(first == 0, 0, maximum(first - diagonal, 0) & -_weighed_together(job.wide))
         yield first.get(), keys, skipped
         first += keys
 
