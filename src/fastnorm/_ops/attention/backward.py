@@ -165,7 +165,7 @@ def _weigh(
             for key, factor in kept if drops else ((key, 1.0) for key in loop(keys)):
                 weight = exp_nonpositive(minimum(scores.at(key).data[span] - high - low, 0))
                 dscore = weight * fma(slopes.at(key).data[span], scale * factor, -mean_slope)
-                slopes.at(key).data[span] = select(weight == 0, weight, dscore)  # a hidden key's slope may be NaN
+                slopes.at(key).data[span] = select(weight == 0, 0, dscore)  # a hidden key's slope may be NaN
                 scores.at(key).data[span] = weight * factor
 
 
