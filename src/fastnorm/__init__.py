@@ -1,7 +1,7 @@
 """Fast CPU kernels for neural networks behind a NumPy-style API, compiled by Numba."""
 
 from fastnorm import reference as reference
-from fastnorm._ops.attention.api import attention, rope
+from fastnorm._ops.attention.api import attention, attention_backward, rope, rope_backward
 from fastnorm._ops.conv.api import (
     conv1d,
     conv1d_backward,
@@ -48,6 +48,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "attention",
+    "attention_backward",
     "avg_pool",
     "avg_pool_backward",
     "broadcast_to",
@@ -87,6 +88,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rope_backward",
     "set_num_threads",
     "show_config",
     "silu",

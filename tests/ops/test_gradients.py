@@ -56,6 +56,20 @@ def test_convolutions(rng, name):
         check_with_bias(rng, name, [a.shape for a in arrays], **options)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "dropout": 0.3, "rng": 2}, {"mask": np.arange(9.0), "scale": 2}]
+)
+def test_attention(rng, options):
+    shapes = (2, 4, 7, 5), (2, 9, 5), (1, 2, 9, 3)
+    check(rng, partial(fn.attention, **options), partial(fn.attention_backward, **options), shapes)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope(rng, interleaved):
+    options = {"cos": normal(rng, (5, 3), f64), "sin": normal(rng, (5, 3), f64), "interleaved": interleaved}
+    check(rng, partial(fn.rope, **options), lambda dy, x: [fn.rope_backward(dy, **options)], [(2, 5, 6)])
+
+
 @pytest.mark.parametrize("window", [(2,), (3, 1, 1), (3, 2, 1), ((2, 7), 3), ((5, 19),)])
 def test_pooling(rng, window):
     shape, options = (2, 3, 5, 19), dict(zip(("size", "stride", "padding"), window, strict=False), ceil_mode=True)
