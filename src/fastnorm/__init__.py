@@ -13,12 +13,12 @@ from fastnorm._ops.norm.api import (
     add_rms_norm,
     deep_norm,
     deep_norm_backward,
-    group_norm,
     layer_norm,
     layer_norm_backward,
     rms_norm,
     rms_norm_backward,
 )
+from fastnorm._ops.norm.channel_api import group_norm
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax
 from fastnorm._ops.warmup import warmup

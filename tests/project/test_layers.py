@@ -25,7 +25,7 @@ MAY_USE = {
     "reference": {"reference"},
 }
 EXAMPLES = {"example", "examples"}  # these lie in the families' folders, but call them as a user does
-NOT_KERNELS = re.compile(r"api|examples?|geometry|packed_\w+|(\w+_)?plan")
+NOT_KERNELS = re.compile(r"(\w+_)?api|examples?|geometry|packed_\w+|(\w+_)?plan")
 CONFINED = {"llvmlite": {"_simd", "_runtime"}, "torch": {"torch"}, "onnx": {"onnx"}}
 
 

@@ -56,6 +56,18 @@ class Norm:
     PART_LINES, PART_ELEMENTS = 8, 1 << 15  # the least that repay a part of dweight, once a call is worth many threads
 
 
+class ChannelNorm:
+    WIDTH = 512  # channels of a unit, whose tables stay in the first-level cache
+    UNIT_ELEMENTS = 1 << 13  # with channels first: the least that repay a unit's merge, and fit that cache
+    PART_ELEMENTS, PART_ROWS = 1 << 14, 64  # the least that repay a partial sum; rows count with channels last
+    PART_MULTIPLE = 64  # of the positions of a part, so that only the last ends on a masked vector
+    # Short rows of channels are joined up to these widths: to fill vectors, and to repay aligning the stores.
+    SUMMED_WIDTH, MAPPED_WIDTH = 256, 1024
+    JOINED_ROWS = 8  # the fewest that repay repeating a table
+    PREFETCHED_LENGTH = 2048  # of a row of positions: the CPU's own prefetcher serves a longer one
+    CYCLES_PER_CHANNEL = 20  # its frame, a square root and its coefficients
+
+
 class Sums:
     MOST_PARTS = 64  # of any split sum: one for each core of a large machine
     TREE = 8  # terms added in the working type, at a third of the cost of float64; even

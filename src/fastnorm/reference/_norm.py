@@ -189,11 +189,22 @@ def add_rms_norm(
     return rms_norm(total, weight, bias, eps=eps), total
 
 
+def _grouped(x: ArrayLike, groups: int) -> Array:
+    shape = np.shape(x)
+    return wide(x).reshape(shape[0], groups, math.prod(shape[1:]) // groups)
+
+
 @quiet
 def group_norm(
-    x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
-) -> Array:
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    return_stats: bool = False,
+) -> Any:
     """A layer norm over each group of channels of ``(N, C, ...)``, then a weight and a bias for each channel."""
-    shape = np.shape(x)
-    h = layer_norm(wide(x).reshape(shape[0], groups, math.prod(shape[1:]) // groups), eps=eps)
-    return affine(h.reshape(shape), weight, bias, [1])
+    h, middle, rstd = layer_norm(_grouped(x, groups), eps=eps, return_stats=True)
+    y = affine(h.reshape(np.shape(x)), weight, bias, [1])
+    return (y, middle[..., 0], rstd[..., 0]) if return_stats else y

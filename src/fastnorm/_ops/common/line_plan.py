@@ -19,6 +19,11 @@ from fastnorm._simd.memory import Pointer
 from fastnorm._simd.value import ceil_div, round_up
 
 
+def leaves_idle(units: int, team: int) -> bool:
+    """Whether equal units waste enough of a team's time to be worth cutting."""
+    return 100 * units < (100 - tuning.Lines.IDLE_PERCENT) * round_up(units, team)
+
+
 class Layout:
     """Trailing axes make rows, and other adjacent axes columns. Scattered axes are moved to the end."""
 
@@ -85,8 +90,7 @@ class Layout:
     def _rounds(self, reductions: int, units: int, cycles: int) -> Rounds | None:
         """If the units are too few for the team, and the rows long enough to split."""
         is_long = cycles // self.lines >= (1 + reductions) * tuning.Lines.CYCLES_PER_ROUND
-        team = self._plan.team(cycles)
-        is_idle = 100 * units < (100 - tuning.Lines.IDLE_PERCENT) * round_up(units, team)
+        is_idle = leaves_idle(units, self._plan.team(cycles))
         if self._width or not (is_long & is_idle) or any(source.step != 1 for source in self._inputs):
             return None
         parts = ceil_div(self.count, planned(part_length(self.count)))

@@ -83,7 +83,7 @@ class Cells(NamedTuple):
                 data.prefetch(span.at + ahead + lane)
 
 
-def _zeros(many: int, kind: Kind, lanes: int) -> list[Var]:
+def zeros(many: int, kind: Kind, lanes: int) -> list[Var]:
     return [Var(constant(0, kind, lanes)) for _ in range(many)]
 
 
@@ -119,9 +119,9 @@ class Row(NamedTuple):
 
     def part_sums(self, first: Int, count: Int, many: int, terms: Terms, registers: int) -> list[Value]:
         lanes, unroll = registers * lanes_of(self.kind), tuning.Lines.UNROLL // (1 if many < 3 else 2) // registers
-        totals = _zeros(many, F64, lanes_of(F64))
+        totals = zeros(many, F64, lanes_of(F64))
         for start, length in blocks(first, first + count, tuning.Lines.CHAIN * unroll * lanes):
-            chains = [_zeros(many, self.kind, lanes) for _ in range(unroll)]
+            chains = [zeros(many, self.kind, lanes) for _ in range(unroll)]
             for span in spans(length, lanes, unroll, start):
                 _add([Place(span)], [chains[span.turn]], terms)
             for total, turns in zip(totals, zip(*chains, strict=True), strict=True):
@@ -177,9 +177,9 @@ class Band(NamedTuple):
             yield [Place(span, member=member) for member in range(BAND)]
 
     def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]:
-        lanes, totals = lanes_of(self.kind), _zeros(many, F64, BAND)
+        lanes, totals = lanes_of(self.kind), zeros(many, F64, BAND)
         for first, count in blocks(0, self.length, tuning.Lines.CHAIN * lanes):
-            chains = [_zeros(many, self.kind, lanes) for _ in range(BAND)]
+            chains = [zeros(many, self.kind, lanes) for _ in range(BAND)]
             for places in self._sweep(first, count):
                 _add(places, chains, terms)
             for total, members in zip(totals, zip(*chains, strict=True), strict=True):
@@ -214,9 +214,9 @@ class Columns(NamedTuple):
                 yield [Place(Span(0, span.lanes) if whole else span, row)]
 
     def sums(self, many: int, terms: Terms, registers: int = 1) -> list[Value]:
-        totals = _zeros(many, F64, self.statistic.lanes)
+        totals = zeros(many, F64, self.statistic.lanes)
         for first, count in blocks(0, self.length, tuning.Lines.CHAIN):
-            chains = _zeros(many, self.kind, self.statistic.lanes)
+            chains = zeros(many, self.kind, self.statistic.lanes)
             for places in self._sweep(first, first + count):
                 _add(places, [chains], terms)
             for total, chain in zip(totals, chains, strict=True):

@@ -1,18 +1,17 @@
-"""LayerNorm, RMSNorm, DeepNorm, their gradients, and the norms of inference."""
+"""LayerNorm, RMSNorm, DeepNorm, their forms that add a residual, and their gradients."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.norm.plan import plan_add_norm, plan_group_norm, plan_norm, plan_norm_backward
-from fastnorm._plan.arguments import ArrayLike, Axes, Outs, integer, integers, needs_of, outs_of, real
+from fastnorm._ops.norm.plan import plan_add_norm, plan_norm, plan_norm_backward
+from fastnorm._plan.arguments import ArrayLike, Axes, Outs, integers, needs_of, outs_of, real
 from fastnorm._plan.operation import operation
 
 _forward = operation(plan_norm)
 _backward = operation(plan_norm_backward)
 _add = operation(plan_add_norm)
-_group = operation(plan_group_norm)
 
 _ALL_THREE, _ALL_FOUR = (True,) * 3, (True,) * 4
 
@@ -340,39 +339,3 @@ def add_rms_norm(
     if isinstance(weight, tuple):
         _refuse_shape(weight, "add_rms_norm(x, residual, weight)")
     return _add((False, real("eps", eps)), x, residual, weight, bias, *outs_of(out, 2))
-
-
-def group_norm(
-    x: ArrayLike,
-    groups: int,
-    weight: ArrayLike = None,
-    bias: ArrayLike = None,
-    *,
-    eps: float = 1e-5,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """Normalise each group of channels of each sample to zero mean and unit variance.
-
-    Parameters
-    ----------
-    x : array_like
-        Of shape ``(N, C, ...)``.
-    groups : int
-        A divisor of ``C``. ``groups = C`` is instance norm.
-    weight, bias : array_like, optional
-        One value for each channel.
-    eps, out
-        As for `layer_norm`.
-
-    Returns
-    -------
-    ndarray
-        Of `x`'s shape and type.
-
-    Examples
-    --------
-    >>> fn.group_norm([[[1.0, 3.0], [8.0, 0.0]]], 2, eps=0)
-    array([[[-1.,  1.],
-            [ 1., -1.]]])
-    """
-    return _group((integer("groups", groups), real("eps", eps)), x, weight, bias, out)

@@ -41,6 +41,7 @@ def _paths() -> Iterator[Example]:
     yield Example("group_norm", "instances", data(2, 5, 19), 5, batch=[0])
     yield Example("group_norm", "no volume", data(4, 21), 3, weights(21), weights(21), batch=[0])
     yield Example("group_norm", "large", data(2, 12, 21, 23, 25), 4, weights(12), weights(12), batch=[0])
+    yield Example("group_norm", "statistics", data(3, 6, 5, 7), 2, return_stats=True, batch=[0])
 
 
 def _one_statistic_given() -> Iterator[Example]:

@@ -1,6 +1,5 @@
-"""The planners of the norms."""
+"""The planners of the norms that run along lines."""
 
-import math
 from typing import Any
 
 from fastnorm._ops.common.copy_plan import contiguous, dense, gradient, parameter, zero
@@ -10,7 +9,7 @@ from fastnorm._ops.common.sites import Planes
 from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.norm import backward, forward
 from fastnorm._ops.norm.backward import Backward
-from fastnorm._ops.norm.forward import Channels, Forward
+from fastnorm._ops.norm.forward import Forward
 from fastnorm._ops.norm.statistics import Formula, most_reductions
 from fastnorm._plan.arguments import axes_of, finite
 from fastnorm._plan.operand import Operand, Shape, absent, check_like
@@ -21,10 +20,10 @@ from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, padded
 
-_NO_STATISTIC = absent(FLOAT64)
+NO_STATISTIC = absent(FLOAT64)
 
 
-def _check_sizes(expected: Shape, **operands: Operand | None) -> None:
+def check_sizes(expected: Shape, **operands: Operand | None) -> None:
     """Axes of size 1 may come and go."""
     for name, operand in operands.items():
         if operand and [size for size in operand.shape if size != 1] != [size for size in expected if size != 1]:
@@ -35,14 +34,14 @@ def _formula(centred: bool, alpha: Any, eps: Any) -> Formula:
     return Formula(centred, finite("alpha", alpha), finite("eps", eps, 0))
 
 
-def _run_forward(
+def run_forward(
     plan: Plan,
     layout: Layout,
     formula: Formula,
     sources: tuple[Rows | Planes, Rows | Planes | None],
     affine: tuple[Operand | None, Operand | None],
     y: Pointer,
-    statistics: tuple[Pointer, Pointer] = (_NO_STATISTIC, _NO_STATISTIC),
+    statistics: tuple[Pointer, Pointer] = (NO_STATISTIC, NO_STATISTIC),
     **extras: Any,
 ) -> None:
     weight, bias = (parameter(plan, operand, y.element) for operand in affine)
@@ -68,14 +67,14 @@ def plan_norm(
     formula = _formula(centred, alpha, eps)
     layout = Layout(plan, x, axes_of(axis, x.ndim))
     check_like(x, gx=gx)
-    _check_sizes(layout.sizes, weight=weight, bias=bias)
+    check_sizes(layout.sizes, weight=weight, bias=bias)
     y = plan.result("out", out, x.shape, x.element)
     wanted = (1 + centred) * bool(return_stats)
     statistics = [plan.result("", None, layout.statistics_shape, FLOAT64) for _ in range(wanted)]
     if x.size:
-        mean, rstd = [_NO_STATISTIC] * (2 - wanted) + [statistic.data for statistic in statistics]
+        mean, rstd = [NO_STATISTIC] * (2 - wanted) + [statistic.data for statistic in statistics]
         sources = layout.input(x), layout.input(gx) if gx else None
-        _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
+        run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
     else:
         for statistic in statistics:
             zero(plan, statistic, divisor=0)
@@ -97,40 +96,13 @@ def plan_add_norm(
     formula = _formula(centred, 1.0, eps)
     layout = Layout(plan, x, axes_of(-1, x.ndim))
     check_like(x, residual=residual)
-    _check_sizes(layout.sizes, weight=weight, bias=bias)
+    check_sizes(layout.sizes, weight=weight, bias=bias)
     y, total = (plan.result("out", given, x.shape, x.element) for given in (out, out_total))
     if x.size:
         sources = layout.input(x), layout.input(residual)
         y_out, total_out = (layout.output(result, x, residual) for result in (y, total))
-        _run_forward(plan, layout, formula, sources, (weight, bias), y_out, total=total_out)
+        run_forward(plan, layout, formula, sources, (weight, bias), y_out, total=total_out)
     return y, total
-
-
-def plan_group_norm(
-    plan: Plan,
-    x: Input,
-    weight: OptionalInput,
-    bias: OptionalInput,
-    out: Output,
-    *,
-    groups: int,
-    eps: Any,
-) -> Operand:
-    formula = _formula(True, 1.0, eps)
-    if x.ndim < 2:
-        raise ValueError(f"x has shape {x.shape}, expected (N, C, ...)")
-    if groups < 1 or x.shape[1] % groups:
-        raise ValueError(f"groups is {groups}, expected a positive divisor of x's {x.shape[1]} channels")
-    _check_sizes(x.shape[1:2], weight=weight, bias=bias)
-    y = plan.result("out", out, x.shape, x.element)
-    if x.size:
-        each = x.shape[1] // groups
-        channels = Channels(groups, each, math.prod(x.shape[2:]))
-        grouped = x.split_axis(1, groups, each)
-        layout = Layout(plan, grouped, tuple(range(2, grouped.ndim)), longest_in_band=0)
-        sources = layout.input(grouped), None
-        _run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x), channels=channels)
-    return y
 
 
 def _most_parts(lines: int, elements: int) -> int:
@@ -161,8 +133,8 @@ def plan_norm_backward(
     formula = _formula(centred, alpha, eps)
     layout = Layout(plan, x, axes_of(axis, x.ndim), tuning.Norm.LONGEST_IN_BACKWARD_BAND)
     check_like(x, dy=dy, gx=gx)
-    _check_sizes(layout.sizes, weight=weight)
-    _check_sizes(layout.statistics_shape, mean=mean, rstd=rstd)
+    check_sizes(layout.sizes, weight=weight)
+    check_sizes(layout.statistics_shape, mean=mean, rstd=rstd)
     like_weight = (weight.shape, weight.element) if weight else (layout.sizes, x.element)
     dx = gradient(plan, needs[0], out_x, x.shape, x.element)
     dgx = gx and gradient(plan, needs[1], out_gx, x.shape, gx.element)
@@ -180,8 +152,8 @@ def plan_norm_backward(
     statistics = [contiguous(plan, given, FLOAT64).data if given else None for given in (mean, rstd)]
     if centred and bool(mean) != bool(rstd):
         missing = plan.temporary(layout.statistics_shape, FLOAT64).data
-        wanted = (_NO_STATISTIC, missing) if mean else (missing, _NO_STATISTIC)
-        _run_forward(plan, layout, formula, sources, (None, None), absent(x.element), wanted)
+        wanted = (NO_STATISTIC, missing) if mean else (missing, NO_STATISTIC)
+        run_forward(plan, layout, formula, sources, (None, None), absent(x.element), wanted)
         statistics = [given or missing for given in statistics]
 
     has_sums = bool(dweight or dbias)
@@ -189,7 +161,7 @@ def plan_norm_backward(
     flushes = has_sums and split.part > tuning.Norm.UNITS_PER_FLUSH
     element, stride = FLOAT64 if flushes else x.element.wide, padded(layout.count, x.element.wide)
     partials = [
-        split.partials(dense(plan, total), element, stride=stride).retyped(FLOAT64).data if total else _NO_STATISTIC
+        split.partials(dense(plan, total), element, stride=stride).retyped(FLOAT64).data if total else NO_STATISTIC
         for total in (dweight, dbias)
     ]
     dy_source = layout.input(dy)
@@ -204,8 +176,8 @@ def plan_norm_backward(
         units=layout.units,
         part=split.part if has_sums else 1,
         weight=parameter(plan, weight, x.element),
-        mean=statistics[0] or _NO_STATISTIC,
-        rstd=statistics[1] or _NO_STATISTIC,
+        mean=statistics[0] or NO_STATISTIC,
+        rstd=statistics[1] or NO_STATISTIC,
         dx=dx_out,
         dgx=dgx_out,
         dweight=partials[0],

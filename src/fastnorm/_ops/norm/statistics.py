@@ -143,6 +143,37 @@ def _standardiser(frame: Frame, shift: Value, gain: Value, is_plain: Value) -> S
     return Standardiser(scale, x_centre, centre, gain.to(kind), (-shift * gain).to(kind), is_plain)
 
 
+def is_far(shift: Value, square: Value, near: float = _NEAR) -> Value:
+    """From the means of u and of u**2."""
+    return (shift != 0) & (shift * shift * (1 + near**-2) >= square)  # equal if both have vanished
+
+
+def _out_of_range(square: Value, eps: Float, kind: Kind) -> tuple[Value, Value]:
+    return square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
+
+
+def _rescaling(tiny: Value, huge: Value, kind: Kind) -> Value:
+    return select(tiny, constant(_RESCALE[kind], kind), select(huge, constant(1 / _RESCALE[kind], kind), 1))
+
+
+def scale_for_moments(square: Value, eps: Float, kind: Kind) -> Value:
+    """The scale that brings a mean square into the range of `kind`."""
+    return _rescaling(*_out_of_range(square, eps, kind), kind)
+
+
+def scale_for_statistics(mean: Value, rstd: Value, kind: Kind) -> Value:
+    """The same for given statistics, in float64."""
+    limit = _VANISHING[kind] ** -0.5
+    return _rescaling((rstd > limit) & (abs(mean) < 1), rstd < 1 / limit, kind).to(F64)
+
+
+def gain_and_rstd(variance: Value, scale: Value, eps: Value) -> tuple[Value, Value]:
+    """From the variance of u."""
+    is_constant = (variance <= 0) & (scale < 1)  # where the scaled eps may have vanished
+    gain = select(is_constant & (eps > 0), 1.0, 1 / sqrt(variance + eps * scale * scale))
+    return gain, select(is_constant, 1 / sqrt(eps), gain * scale)
+
+
 def measure(source: Source, wanted: Cells | None = None) -> tuple[Standardiser, Value, Value]:
     """The map to h, the mean and rstd. Meanwhile `wanted` is prefetched."""
     kind, eps = source.line.kind, as_value(source.formula.eps)
@@ -153,34 +184,27 @@ def measure(source: Source, wanted: Cells | None = None) -> tuple[Standardiser, 
     gain = Var(1 / sqrt(square - shift * shift + eps))
     rstd, mean = Var(gain), Var(shift)
 
-    def is_far() -> Value:
-        return (shift != 0) & (shift * shift * (1 + _NEAR**-2) >= square)  # equal if both have vanished
-
-    vanishes, overflows = square + eps < _VANISHING[kind], ~(square < LARGEST[kind])
-    is_plain = ~any_lane(vanishes | overflows | is_far())
+    vanishes, overflows = _out_of_range(square, eps, kind)
+    is_plain = ~any_lane(vanishes | overflows | is_far(shift, square))
     with when(~is_plain):
-        scale = select(
-            vanishes, constant(_RESCALE[kind], kind), select(overflows, constant(1 / _RESCALE[kind], kind), 1)
-        )
+        scale = _rescaling(vanishes, overflows, kind)
         variables.scale.set(scale)
         stale, centrings = Var(any_lane(vanishes | overflows)), Var(0)
-        with repeat_while(lambda: stale | any_lane(is_far()) & (centrings < _CENTRINGS)):
+        with repeat_while(lambda: stale | any_lane(is_far(shift, square)) & (centrings < _CENTRINGS)):
             with when(~stale):
                 centre = frame.origin(source) + shift
                 if source.gx is not None:
                     with when(centrings == 0):
-                        variables.x_centre.set(select(is_far(), _x_centre(source, scale), 0))
+                        variables.x_centre.set(select(is_far(shift, square), _x_centre(source, scale), 0))
                     centre = fma(-source.formula.alpha, frame.x_centre.to(F64), centre)
-                variables.centre.set(select(is_far(), centre.to(kind), frame.centre))
+                variables.centre.set(select(is_far(shift, square), centre.to(kind), frame.centre))
                 centrings += 1
             for moment, value in zip((shift, square), _moments(source, frame), strict=True):
                 moment.set(value)
             stale.set(False)
-        wide_scale, variance = scale.to(F64), square - shift * shift
-        gain.set(1 / sqrt(variance + eps * wide_scale * wide_scale))
-        constant_line = (variance <= 0) & (wide_scale < 1)  # where the scaled eps may have vanished
-        gain.set(select(constant_line & (eps > 0), 1.0, gain))
-        rstd.set(select(constant_line, 1 / sqrt(eps), gain * wide_scale))
+        wide_scale = scale.to(F64)
+        for variable, value in zip((gain, rstd), gain_and_rstd(square - shift * shift, wide_scale, eps), strict=True):
+            variable.set(value)
         mean.set((frame.origin(source) + shift) / wide_scale)
     return _standardiser(frame, shift, gain, is_plain), mean.get(), rstd.get()
 
@@ -191,12 +215,10 @@ def given(source: Source, mean: Value, rstd: Value) -> Standardiser:
     variables = _Variables(*map(Var, _identity(kind, rstd.lanes)))
     frame = Frame(*variables)
     shift, gain = Var(mean), Var(rstd)
-    limit = _VANISHING[kind] ** -0.5
-    huge, tiny = rstd < 1 / limit, (rstd > limit) & (abs(mean) < 1)
+    scale = scale_for_statistics(mean, rstd, kind)
     spread = 1 - 1.001 * source.formula.eps * rstd * rstd  # the variance of h, or a little less
-    unusual = huge | tiny | (mean != 0) & ((mean * rstd) * (mean * rstd) > _NEAR**2 * spread)
+    unusual = (scale != 1) | (mean != 0) & ((mean * rstd) * (mean * rstd) > _NEAR**2 * spread)
     with when(any_lane(unusual)):
-        scale = select(tiny, constant(_RESCALE[kind], F64), select(huge, constant(1 / _RESCALE[kind], F64), 1))
         variables.scale.set(scale.to(kind))
         rest = mean * scale
         if source.gx is not None:
