@@ -15,7 +15,7 @@ def __getattr__(op: str) -> Callable[..., Call]:
     return partial(partial, getattr(fastnorm, op))
 
 
-def _with_saved_stats(norm: str, stats: tuple[str, ...], dy: np.ndarray, *inputs: np.ndarray, **options: Any) -> Call:
+def _with_saved_stats(norm: str, stats: tuple[str, ...], dy: np.ndarray, *inputs: Any, **options: Any) -> Call:
     """Give the backward pass the forward pass's statistics, as autograd does for PyTorch."""
     forward_options = {key: value for key, value in options.items() if key != "needs"}
     _, *saved = getattr(fastnorm, norm)(*inputs, return_stats=True, **forward_options)
@@ -27,6 +27,8 @@ def _with_saved_stats(norm: str, stats: tuple[str, ...], dy: np.ndarray, *inputs
 layer_norm_backward = partial(_with_saved_stats, "layer_norm", ("mean", "rstd"))
 rms_norm_backward = partial(_with_saved_stats, "rms_norm", ("rstd",))
 deep_norm_backward = partial(_with_saved_stats, "deep_norm", ("mean", "rstd"))
+group_norm_backward = partial(_with_saved_stats, "group_norm", ("mean", "rstd"))
+batch_norm_backward = partial(_with_saved_stats, "batch_norm", ("mean", "var"))
 
 
 def dropout_backward(dy: np.ndarray, keep: np.ndarray, scale: float) -> Call:

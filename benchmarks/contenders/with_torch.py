@@ -98,6 +98,28 @@ def deep_norm_backward(dy: np.ndarray, x: np.ndarray, gx: np.ndarray, weight: np
     return _autograd(_deep_norm, dy, x, gx, weight, np.zeros_like(weight), **options)
 
 
+def add_layer_norm_backward(dy: np.ndarray, dsum: np.ndarray, total: np.ndarray, weight: np.ndarray) -> Call:
+    gradients, addend = layer_norm_backward(dy, total, weight), _tensor(dsum)
+
+    def call() -> tuple[Tensor, ...]:
+        dx, *others = gradients()
+        return dx.add_(addend), *others
+
+    return call
+
+
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, order: str) -> Tensor:
+    return functional.batch_norm(x, None, None, weight, bias, training=True)
+
+
+def batch_norm_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray, order: str) -> Call:
+    return _autograd(_batch_norm, dy, x, weight, np.zeros_like(weight), order=order)
+
+
+def group_norm_backward(dy: np.ndarray, x: np.ndarray, groups: int, weight: np.ndarray, order: str) -> Call:
+    return _autograd(lambda t, *affine: functional.group_norm(t, groups, *affine), dy, x, weight, np.zeros_like(weight))
+
+
 def linear(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: str | None = None, residual: Any = None
 ) -> Call:
@@ -111,6 +133,7 @@ deep_norm = _on_tensors(_deep_norm)
 add_layer_norm = _on_tensors(partial(_add_norm, _layer_norm))
 add_rms_norm = _on_tensors(partial(_add_norm, _rms_norm))
 group_norm = _on_tensors(functional.group_norm)
+batch_norm = _on_tensors(_batch_norm)
 dropout = _on_tensors(lambda x, p, rng: torch.native_dropout(x, p, True))
 dropout_backward = _on_tensors(torch.ops.aten.native_dropout_backward.default)
 sum = _on_tensors(torch.sum)

@@ -24,6 +24,8 @@ _ARGUMENTS = {
     "deep_norm_backward": "xxxw",
     "add_layer_norm": "xxww",
     "add_rms_norm": "xxw",
+    "add_layer_norm_backward": "xxxw",
+    "add_rms_norm_backward": "xxxw",
     "swiglu": "xx",
 }
 
@@ -150,6 +152,14 @@ def group_norm(dtype: str, shape: Shape, groups: int) -> Workload:
     return Workload(
         "group_norm", dtype, _label(shape, groups=groups), (Operand(shape, dtype), groups, channel, channel)
     )
+
+
+def channel_norm(op: str, dtype: str, shape: Shape, *groups: int, channels_last: bool = False) -> Workload:
+    """Describe a batch norm, or the gradients of a batch or group norm, whose result lies as its input does."""
+    x, channel = Operand(shape, dtype, channels_last=channels_last), Operand(shape[1:2], dtype)
+    args = (x, x, *groups, channel) if op.endswith("_backward") else (x, *groups, channel, channel)
+    size = _label(shape) + "".join(f" groups={count}" for count in groups) + " channels last" * channels_last
+    return Workload(op, dtype, size, args, {"order": "K"})
 
 
 def rope(dtype: str, shape: Shape) -> Workload:

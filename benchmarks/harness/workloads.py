@@ -3,6 +3,7 @@
 from .problems import (
     Workload,
     attention,
+    channel_norm,
     convolution,
     dropout_backward,
     group_norm,
@@ -35,6 +36,11 @@ FAMILIES: dict[str, list[Workload]] = {
         streaming("rms_norm_backward", "f16", (16, 32), needs=_NO_BIAS),
         streaming("deep_norm", "f32", (48, 2048), alpha=0.3, eps=1e-5),
         streaming("deep_norm_backward", "f32", (48, 2048), alpha=0.3, eps=1e-5),
+        streaming("add_layer_norm_backward", "f32", (1024, 384)),
+        channel_norm("group_norm_backward", "f32", (2, 32, 32, 32, 32), 32),
+        channel_norm("batch_norm", "f32", (16, 64, 32, 32)),
+        channel_norm("batch_norm", "f32", (16, 256, 14, 14), channels_last=True),
+        channel_norm("batch_norm_backward", "f32", (16, 64, 32, 32)),
     ],
     "dropout": [
         streaming("dropout", "f32", (512, 768), p=0.1, rng=7),
@@ -121,6 +127,7 @@ FEW_UNITS = [
     streaming("softmax", "f32", (1, 4_000_000)),
     streaming("sum", "f32", (1, 16_000_000), axis=(1,)),
     group_norm("f32", (1, 32, 64, 64, 64), 8),
+    channel_norm("group_norm_backward", "f32", (1, 32, 64, 64, 64), 8, channels_last=True),
     attention("f32", (1, 8, 5, 128), 8, 8192),
     matmul("f32", (), 64, 32768, 64),
     linear("f32", 64, 4096, 576),

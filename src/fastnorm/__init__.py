@@ -10,7 +10,9 @@ from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_weight
 from fastnorm._ops.njit import api as _njit  # noqa: F401
 from fastnorm._ops.norm.api import (
     add_layer_norm,
+    add_layer_norm_backward,
     add_rms_norm,
+    add_rms_norm_backward,
     deep_norm,
     deep_norm_backward,
     layer_norm,
@@ -18,7 +20,7 @@ from fastnorm._ops.norm.api import (
     rms_norm,
     rms_norm_backward,
 )
-from fastnorm._ops.norm.channel_api import group_norm
+from fastnorm._ops.norm.channel_api import batch_norm, batch_norm_backward, group_norm, group_norm_backward
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax
 from fastnorm._ops.warmup import warmup
@@ -30,8 +32,12 @@ __version__ = _VERSION
 __all__ = [
     "PackedWeight",
     "add_layer_norm",
+    "add_layer_norm_backward",
     "add_rms_norm",
+    "add_rms_norm_backward",
     "attention",
+    "batch_norm",
+    "batch_norm_backward",
     "broadcast_to",
     "broadcast_to_backward",
     "conv3d",
@@ -45,6 +51,7 @@ __all__ = [
     "gelu",
     "get_num_threads",
     "group_norm",
+    "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",
     "linear",

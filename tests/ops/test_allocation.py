@@ -60,6 +60,9 @@ STREAMING = {
     "deep_norm_backward": lambda x: fn.deep_norm_backward(x, x, x, alpha=2),
     "add_layer_norm": lambda x: fn.add_layer_norm(x, x),
     "add_rms_norm": lambda x: fn.add_rms_norm(x, x),
+    "add_rms_norm_backward": lambda x: fn.add_rms_norm_backward(x, x, x),
+    "batch_norm": fn.batch_norm,
+    "batch_norm_backward": lambda x: fn.batch_norm_backward(x, x),
     "dropout": lambda x: fn.dropout(x, 0.1, rng=0),
     "dropout_backward": lambda x: fn.dropout_backward(x, np.zeros(x.size // 8, np.uint8), 2),
     "sum": fn.sum,
@@ -101,6 +104,10 @@ def test_channel_axis_is_not_transposed(dtype):
     pooled = np.broadcast_to(x[:, :, :1, :1], x.shape)
     assert extra_bytes(fn.layer_norm_backward, pooled, x, axis=1) < x.nbytes / 5
     assert extra_bytes(fn.group_norm, x, 8) < x.nbytes / 5
+    for laid_out in x, np.moveaxis(x, -1, 1):
+        assert extra_bytes(fn.group_norm, laid_out, 8, order="K") < x.nbytes / 5
+        assert extra_bytes(fn.group_norm_backward, laid_out, laid_out, 8, order="K") < x.nbytes / 5
+        assert extra_bytes(fn.batch_norm_backward, laid_out, laid_out, order="K") < x.nbytes / 5
     assert extra_bytes(fn.mean, x, (0, 2, 3)) < x.nbytes / 5
 
 

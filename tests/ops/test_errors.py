@@ -55,8 +55,24 @@ def norm_rows():
         ({"x": ones(6)}, ValueError),
         ({"weight": ones(2)}, ValueError),
         ({"eps": -1}, ValueError),
+        ({"order": "F"}, ValueError),
         bias,
     )
+    for op in "add_layer_norm_backward", "add_rms_norm_backward":
+        faults = [({name: ones(3, 6)}, ValueError) for name in ("dy", "dsum")]
+        yield from refusals(op, {"dy": x, "dsum": x, "total": x}, *shared, *faults, ({"total": None}, TypeError))
+
+
+def channel_norm_rows():
+    x, known = ones(2, 6, 5), {"mean": ones(6), "var": ones(6)}
+    shared = [({name: value}, ValueError) for name, value in {"weight": ones(5), "eps": -1, "order": "F"}.items()]
+    shared += [({"x": ones(6)}, ValueError), ({"mean": ones(5)}, ValueError)]
+    running = [({"var": ones(2, 6)}, ValueError), ({"var": None}, ValueError), ({"mean": None}, ValueError)]
+    dy = {"dy": ones(2, 6, 4)}, ValueError
+    yield from refusals("batch_norm", {"x": x} | known, *shared, *running, ({"bias": ones(7)}, ValueError))
+    yield from refusals("batch_norm_backward", {"dy": x, "x": x, "training": False} | known, *shared, *running, dy)
+    own = ({"groups": 4}, ValueError), ({"groups": None}, TypeError), ({"rstd": ones(2, 2)}, ValueError)
+    yield from refusals("group_norm_backward", {"dy": x, "x": x, "groups": 3}, *shared, *own, dy)
 
 
 def product_rows():
@@ -186,7 +202,7 @@ def call(op, arguments):
 
 @pytest.mark.parametrize(
     ("op", "valid", "change", "error", "pattern"),
-    [*norm_rows(), *product_rows(), *convolution_rows(), *dropout_rows(), *reduction_rows(), *inference_rows()],
+    [*norm_rows(), *channel_norm_rows(), *product_rows(), *convolution_rows(), *dropout_rows(), *reduction_rows(), *inference_rows()],
 )
 def test_refusal(op, valid, change, error, pattern):
     results = as_tuple(call(op, valid))[: 1 if op == "dropout" else None]

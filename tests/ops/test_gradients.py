@@ -41,6 +41,24 @@ def test_norms(rng, axis, sizes):
     check_with_bias(rng, "deep_norm", [x, x, sizes, sizes], axis=axis, eps=0.1, alpha=-1.7)
 
 
+@pytest.mark.parametrize("x", [(5, 6), (3, 6, 7)])
+def test_channel_norms(rng, x):
+    check_with_bias(rng, "batch_norm", [x, 6, 6], eps=0.1)
+    known = {"mean": np.arange(6.0), "var": np.arange(1.0, 7)}
+    backward = partial(fn.batch_norm_backward, training=False, **known)
+    check(rng, partial(fn.batch_norm, **known), lambda dy, x, w, b: backward(dy, x, w), [x, 6, 6])
+    check(rng, lambda x, w, b: fn.group_norm(x, 2, w, b), lambda dy, x, w, b: fn.group_norm_backward(dy, x, 2, w), [x, 6, 6])
+
+
+@pytest.mark.parametrize("name", ["add_layer_norm", "add_rms_norm"])
+def test_norms_that_add_a_residual(rng, name):
+    def backward(both, x, residual, weight, bias):
+        dx, *others = getattr(fn, f"{name}_backward")(*both, x + residual, weight)
+        return dx, dx, *others
+
+    check(rng, lambda *arrays: np.stack(getattr(fn, name)(*arrays)), backward, [(3, 19), (3, 19), 19, 19])
+
+
 @pytest.mark.parametrize("ta", [False, True])
 @pytest.mark.parametrize("tb", [False, True])
 def test_matmul(rng, ta, tb):

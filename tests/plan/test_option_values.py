@@ -20,6 +20,10 @@ ARGUMENTS = {
     "deep_norm": {"x": X, "gx": X * X, "alpha": 2.0},
     "deep_norm_backward": {"dy": X * X, "x": X, "gx": X[::-1], "alpha": 2.0},
     "group_norm": {"x": X, "groups": 2},
+    "group_norm_backward": {"dy": X * X, "x": X, "groups": 2},
+    "batch_norm": {"x": X},
+    "batch_norm_backward": {"dy": X * X, "x": X, "mean": X[0], "var": X[1]},
+    **{f"add_{name}_norm_backward": {"dy": X * X, "dsum": X, "total": X} for name in ("layer", "rms")},
     "attention": {"q": X / 8, "k": X, "v": X},
     "dropout": {"x": X, "rng": 0},
     "dropout_backward": {"dy": X, "mask": X > 2},
@@ -36,7 +40,8 @@ REALS += [("attention", "scale"), ("dropout_backward", "scale")]
 INTEGERS = [(name, "axis") for name in ("layer_norm", "rms_norm_backward", "deep_norm", "softmax", "sum_backward")]
 INTEGERS += [("group_norm", "groups"), ("broadcast_to_backward", "shape"), ("conv_transpose3d", "output_padding")]
 INTEGERS += [("conv3d", option) for option in ("stride", "padding", "dilation", "groups")]
-FLAGS = [(name, "return_stats") for name in ("layer_norm", "rms_norm", "deep_norm")]
+FLAGS = [(name, "return_stats") for name in ("layer_norm", "rms_norm", "deep_norm", "group_norm", "batch_norm")]
+FLAGS += [("batch_norm_backward", "training")]
 FLAGS += [("attention", "causal"), ("rope", "interleaved")]
 FLAGS += [("matmul_backward", "transpose_a"), ("matmul_backward", "transpose_b")]
 

@@ -25,6 +25,8 @@ STREAMS = {
     "layer_norm": lambda a, b, c: fn.layer_norm(block(a, b, 40 * c), block(40 * c), return_stats=True),
     "long rows": lambda a, b, c: fn.softmax(block(1 + a % 3, 100 * b * c)),
     "layer_norm_backward": lambda a, b, c: fn.layer_norm_backward(block(a, b, c), block(a, b, c), axis=1),
+    "batch_norm": lambda a, b, c: fn.batch_norm(block(a, 30 * b, c).swapaxes(1, 2), block(c), order="K"),
+    "group_norm_backward": lambda a, b, c: fn.group_norm_backward(block(a, 2 * c, 30 * b), block(a, 2 * c, 30 * b), 2),
     "sum": lambda a, b, c: fn.sum(block(a, 20 * b, c), 1),
     "mean": lambda a, b, c: fn.mean(block(a, b, c).T, (0, 2)),
     "mean_backward": lambda a, b, c: fn.mean_backward(block(a, c), (a, b, c), 1),

@@ -58,6 +58,7 @@ def test_fused_and_group_norms(rng):
     agree(ref.add_layer_norm(x, r, w, b)[:1], lambda x, w, b: F.layer_norm(x, (6,), w, b), [x + r, w, b])
     agree(ref.add_rms_norm(x, r, w)[:1], lambda x, w: F.rms_norm(x, (6,), w, 1e-5), [x + r, w])
     agree([ref.group_norm(x, 3, w, b)], lambda x, w, b: F.group_norm(x, 3, w, b), [x, w, b])
+    agree([ref.batch_norm(x, w, b)], lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), [x, w, b])
     assert_array_equal(ref.add_rms_norm(f16([2048]), f16([1]))[1], [2048])
 
 

@@ -61,8 +61,8 @@ class ChannelNorm:
     UNIT_ELEMENTS = 1 << 13  # with channels first: the least that repay a unit's merge, and fit that cache
     PART_ELEMENTS, PART_ROWS = 1 << 14, 64  # the least that repay a partial sum; rows count with channels last
     PART_MULTIPLE = 64  # of the positions of a part, so that only the last ends on a masked vector
-    # Short rows of channels are joined up to these widths: to fill vectors, and to repay aligning the stores.
-    SUMMED_WIDTH, MAPPED_WIDTH = 256, 1024
+    SUMMED_WIDTH = 256  # to which short rows of channels are joined, to fill vectors
+    TABLE_BYTES = HALF_L1_BYTES  # of the coefficients of rows that are joined to repay aligning their stores
     JOINED_ROWS = 8  # the fewest that repay repeating a table
     PREFETCHED_LENGTH = 2048  # of a row of positions: the CPU's own prefetcher serves a longer one
     CYCLES_PER_CHANNEL = 20  # its frame, a square root and its coefficients

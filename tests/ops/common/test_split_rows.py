@@ -18,6 +18,7 @@ CALLS = {
     "add_layer_norm": lambda x, other: fn.add_layer_norm(x, other, out=(None, x)),
     "layer_norm_backward": lambda x, other: fn.layer_norm_backward(other, x, out=(x, None, None)),
     "deep_norm_backward": lambda x, other: fn.deep_norm_backward(other, x, other, alpha=1.5),
+    "add_layer_norm_backward": lambda x, other: fn.add_layer_norm_backward(other, x, x, out=(x, None, None)),
     "softmax": lambda x, other: fn.softmax(x),
     "deep_norm in place": lambda x, other: fn.deep_norm(x, other, alpha=1.5, out=x),
     "softmax in place": lambda x, other: fn.softmax(x, out=x),

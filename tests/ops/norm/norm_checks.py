@@ -1,13 +1,55 @@
-"""One comparison of a norm with its twin: result, statistics and gradients."""
+"""One comparison of a norm with its twin: result, statistics and gradients. And hard rows to make it on."""
 
 import numpy as np
 import pytest
-from support import assert_close, cast, compute_type, f64, normal
+from support import assert_close, cast, compute_type, f64, limits, normal
 
 import fastnorm as fn
 from fastnorm import reference as ref
 
 each_norm = pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "deep_norm"])
+
+KINDS = [
+    "far from zero",
+    "constant",
+    "huge constant",
+    "zero",
+    "outlier first",
+    "outlier last",
+    "squares overflow",
+    "sums overflow",
+    "squares vanish",
+    "smaller than eps",
+]
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def hard_rows(rng, kind, width, dtype):
+    """Hard rows among ordinary ones, since kernels work on several rows at once; and the `eps` to use."""
+    eps, tiny, largest = limits(dtype)
+    rows = rng.standard_normal((11, width))
+    hard = [0, 3, 4, 10]
+    match kind:
+        case "far from zero":
+            rows[hard] = (1.5 / eps + rng.integers(8, size=(4, width))) * [[0.25], [-0.25], [1], [8]]
+        case "constant":
+            rows[hard] = [[777.7], [-0.1], [1 / 3], [12345.678]]
+        case "huge constant":
+            rows[hard] = largest * np.array([[0.9], [-0.3], [0.01], [1]])
+        case "zero":
+            rows[hard] = 0
+        case "outlier first":
+            rows[hard, 0] = 3e4
+        case "outlier last":
+            rows[hard, -1] = -3e4
+        case "squares overflow":
+            rows[hard] *= 4 * largest**0.5
+        case "sums overflow":
+            rows[hard] = largest * rng.uniform(-0.2, 0.7, (4, width))
+        case "squares vanish" | "smaller than eps":
+            rows[hard] *= tiny**0.8
+    # A row of one element has no variance, so without eps it would be 0 / 0.
+    return cast(rows, dtype), 0.0 if kind == "squares vanish" and width > 1 else 1e-5
 
 
 def norm_inputs(name, z):

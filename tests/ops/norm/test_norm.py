@@ -208,3 +208,14 @@ def test_group_norm(rng, dtype):
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
 def test_group_norm_of_nothing(shape):
     assert_exact(fn.group_norm(np.ones(shape, f32), 2), np.ones(shape), f32)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["add_layer_norm_backward", "add_rms_norm_backward"])
+def test_gradient_of_a_norm_that_adds(rng, name, dtype):
+    for shape in (9, 5), (2, 3, 67), (5, 1001):
+        (dy, dsum, total), w = normal(rng, (3, *shape), dtype), normal(rng, shape[-1], dtype)
+        for given in dsum, None:
+            results, expected = (getattr(m, name)(dy, given, total, w) for m in (fn, ref))
+            for got, want in zip(results, expected, strict=True):
+                assert_close(got, want, dtype, ulps=16, note=shape)

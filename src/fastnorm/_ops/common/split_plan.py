@@ -24,6 +24,13 @@ class SplitSum:
         self._plan = plan
         self._pending: list[tuple[Operand, Operand]] = []
 
+    @classmethod
+    def of_each(cls, plan: Plan, length: int) -> "SplitSum":
+        """With a part for each term."""
+        split = cls(plan, length, 1)
+        split.part, split.parts = 1, length
+        return split
+
     def partials(self, out: Operand, element: Element, further: int = 0, stride: int | None = None) -> Operand:
         """Room for each part's sums of a contiguous `out`, and for those of some `further` parts."""
         partials = self._plan.temporary((self.parts + further, out.size if stride is None else stride), element)

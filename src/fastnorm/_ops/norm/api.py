@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._ops.norm.plan import plan_add_norm, plan_norm, plan_norm_backward
+from fastnorm._ops.norm.plan import plan_add_norm, plan_add_norm_backward, plan_norm, plan_norm_backward
 from fastnorm._plan.arguments import ArrayLike, Axes, Outs, integers, needs_of, outs_of, real
 from fastnorm._plan.operation import operation
 
 _forward = operation(plan_norm)
 _backward = operation(plan_norm_backward)
 _add = operation(plan_add_norm)
+_add_backward = operation(plan_add_norm_backward)
 
 _ALL_THREE, _ALL_FOUR = (True,) * 3, (True,) * 4
 
@@ -196,7 +197,7 @@ def layer_norm_backward(
         _refuse_shape(weight, "layer_norm_backward(dy, x, weight, {axis})")
     options = True, 1.0, integers("axis", axis), real("eps", eps), needs if needs is _ALL_THREE else needs_of(needs, 3)
     out_x, out_weight, out_bias = outs_of(out, 3)
-    return _backward(options, dy, x, None, weight, mean, rstd, out_x, None, out_weight, out_bias)
+    return _backward(options, dy, x, None, weight, mean, rstd, None, out_x, None, out_weight, out_bias)
 
 
 def rms_norm_backward(
@@ -231,7 +232,7 @@ def rms_norm_backward(
         _refuse_shape(weight, "rms_norm_backward(dy, x, weight, {axis})")
     options = False, 1.0, integers("axis", axis), real("eps", eps), needs if needs is _ALL_THREE else needs_of(needs, 3)
     out_x, out_weight, out_bias = outs_of(out, 3)
-    return _backward(options, dy, x, None, weight, None, rstd, out_x, None, out_weight, out_bias)
+    return _backward(options, dy, x, None, weight, None, rstd, None, out_x, None, out_weight, out_bias)
 
 
 def deep_norm_backward(
@@ -272,7 +273,7 @@ def deep_norm_backward(
         _refuse_shape(weight, "deep_norm_backward(dy, x, gx, weight, alpha=alpha, {axis})")
     needs = needs if needs is _ALL_FOUR else needs_of(needs, 4)
     options = True, real("alpha", alpha), integers("axis", axis), real("eps", eps), needs
-    return _backward(options, dy, x, _required(gx), weight, mean, rstd, *outs_of(out, 4))
+    return _backward(options, dy, x, _required(gx), weight, mean, rstd, None, *outs_of(out, 4))
 
 
 def add_layer_norm(
@@ -339,3 +340,73 @@ def add_rms_norm(
     if isinstance(weight, tuple):
         _refuse_shape(weight, "add_rms_norm(x, residual, weight)")
     return _add((False, real("eps", eps)), x, residual, weight, bias, *outs_of(out, 2))
+
+
+def add_layer_norm_backward(
+    dy: ArrayLike,
+    dsum: ArrayLike,
+    total: ArrayLike,
+    weight: ArrayLike = None,
+    *,
+    eps: float = 1e-5,
+    needs: Sequence[bool] = _ALL_THREE,
+    out: Outs = None,
+) -> tuple[Any, Any, Any]:
+    """Return the gradients of `add_layer_norm`, in one pass.
+
+    Parameters
+    ----------
+    dy : array_like
+        The gradient of `y`.
+    dsum : array_like or None
+        The gradient of `total`, if anything else used it.
+    total : array_like
+        The sum that the forward call returned.
+    weight, eps, needs, out
+        As for `layer_norm_backward`.
+
+    Returns
+    -------
+    dx, dweight, dbias : ndarray
+        `dx` is like `total`, and is the gradient of both addends; the others are like `weight`.
+
+    Examples
+    --------
+    >>> fn.add_layer_norm_backward([1.0, 2.0], [5.0, 7.0], [1.0, 3.0], eps=0)
+    (array([5., 7.]), array([-1.,  2.]), array([1., 2.]))
+    """
+    if isinstance(weight, tuple):
+        _refuse_shape(weight, "add_layer_norm_backward(dy, dsum, total, weight)")
+    return _add_backward((True, real("eps", eps), needs_of(needs, 3)), dy, dsum, total, weight, *outs_of(out, 3))
+
+
+def add_rms_norm_backward(
+    dy: ArrayLike,
+    dsum: ArrayLike,
+    total: ArrayLike,
+    weight: ArrayLike = None,
+    *,
+    eps: float = 1e-5,
+    needs: Sequence[bool] = _ALL_THREE,
+    out: Outs = None,
+) -> tuple[Any, Any, Any]:
+    """Return the gradients of `add_rms_norm`, in one pass.
+
+    Parameters
+    ----------
+    dy, dsum, total, weight, eps, needs, out
+        As for `add_layer_norm_backward`.
+
+    Returns
+    -------
+    dx, dweight, dbias : ndarray
+        `dx` is like `total`, and is the gradient of both addends; the others are like `weight`.
+
+    Examples
+    --------
+    >>> fn.add_rms_norm_backward([1.0, 0.0], [1.0, 1.0], [2.0, 2.0], eps=0)[0]
+    array([1.25, 0.75])
+    """
+    if isinstance(weight, tuple):
+        _refuse_shape(weight, "add_rms_norm_backward(dy, dsum, total, weight)")
+    return _add_backward((False, real("eps", eps), needs_of(needs, 3)), dy, dsum, total, weight, *outs_of(out, 3))

@@ -29,6 +29,7 @@ class Backward(NamedTuple):
     x: Rows | Planes
     gx: Rows | Planes | None
     dy: Rows | Planes
+    dsum: Rows | Planes | None  # is added to dx
     units: Int  # of the grid
     part: Int
     weight: Pointer  # every array from here on may be null
@@ -43,7 +44,7 @@ class Backward(NamedTuple):
 
     def scratch(self) -> list[Buffer]:
         sums = Buffer(self.weight.element, padded(self.grid.length, self.weight.element), self.flushes != 0)
-        return [sums, sums, *self.grid.scratch(self.x, self.gx, self.dy)]
+        return [sums, sums, *self.grid.scratch(self.x, self.gx, self.dy, self.dsum)]
 
 
 class _Line(NamedTuple):
@@ -95,7 +96,7 @@ def _project(job: Backward, line: _Line, dweight: Pointer, dbias: Pointer) -> tu
 
 def _write(job: Backward, site: Site, line: _Line, rstd: Value, level: Value, slope: Value) -> None:
     """The second pass."""
-    dgx = site.output(job.dgx) if job.dgx else None
+    dgx, dsum = site.output(job.dgx) if job.dgx else None, site.inputs[-1]
     for places in site.line.sweep(line.dx, job.streaming):
         weight = job.weight.get(places[0].parameter, 1.0)
         for place in places:
@@ -105,7 +106,7 @@ def _write(job: Backward, site: Site, line: _Line, rstd: Value, level: Value, sl
             g = line.dy.read(place).to(h.kind) * weight
             dz = fma(h, -place.pick(slope), g - place.pick(level)) * place.pick(rstd)
             if job.dgx is None or dgx is None:
-                line.dx.write(place, dz)
+                line.dx.write(place, dz + dsum.read(place).to(dz.kind) if dsum else dz)
                 continue
             with when(job.dx.present):
                 line.dx.write(place, dz * as_value(job.formula.alpha).to(dz.kind))
@@ -132,7 +133,7 @@ def _statistics(job: Backward, site: Site, source: Source) -> tuple[Standardiser
 
 
 def _differentiate_site(job: Backward, site: Site, dweight: Pointer, dbias: Pointer) -> None:
-    x, gx, dy = site.inputs
+    x, gx, dy, _ = site.inputs
     assert x is not None and dy is not None
     source = Source(site.line, x, gx, job.formula)
     standardiser, rstd = _statistics(job, site, source)
@@ -152,7 +153,7 @@ def _flush(totals: Pointer, sums: Pointer, count: Int, is_first: Value) -> None:
 
 def differentiate(job: Backward, start: Value, stop: Value, *scratch: Pointer) -> None:
     length, wide, rounds = job.grid.length, job.weight.element, job.grid.rounds
-    sites, flushes = Sites(job.grid, (job.x, job.gx, job.dy), scratch[2:]), job.flushes != 0
+    sites, flushes = Sites(job.grid, (job.x, job.gx, job.dy, job.dsum), scratch[2:]), job.flushes != 0
     for part, row_parts in job.grid.outers(start, stop):
         begin, at = part * job.part, part * padded(length, wide)
         column, columns = elements_of(length, *row_parts) if row_parts else (0, length)

@@ -3,16 +3,19 @@
 import math
 from typing import Any
 
-from fastnorm._ops.common.copy_plan import contiguous, copy, parameter, zero
+from fastnorm._ops.common.copy_plan import contiguous, copy, dense, gradient, parameter, zero
 from fastnorm._ops.common.line_plan import Layout
+from fastnorm._ops.common.split_plan import SplitSum
+from fastnorm._ops.norm.channel_backward import ChannelBackward, differentiate_channels
 from fastnorm._ops.norm.channel_forward import ChannelForward, normalise_channels
 from fastnorm._ops.norm.channel_statistics import Statistics
 from fastnorm._ops.norm.forward import Channels
+from fastnorm._ops.norm.patches import Volume
 from fastnorm._ops.norm.plan import NO_STATISTIC, check_sizes, run_forward
 from fastnorm._ops.norm.statistics import Formula
 from fastnorm._ops.norm.steps_plan import ChannelLayout, has_channels_last
 from fastnorm._plan.arguments import finite
-from fastnorm._plan.operand import Operand, Shape, result_axes
+from fastnorm._plan.operand import Operand, Shape, absent, check_like, result_axes
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, OptionalInput, Output
 from fastnorm._simd.element import FLOAT64
@@ -91,3 +94,49 @@ def plan_channel_norm(
         job = ChannelForward(steps, weights, biases, layout.output(y, x), wanted, layout.streaming)
         layout.run(normalise_channels, job)
     return (y, *statistics) if return_stats else y
+
+
+def plan_channel_norm_backward(
+    plan: Plan,
+    dy: Input,
+    x: Input,
+    weight: OptionalInput,
+    mean: OptionalInput,
+    rstd: OptionalInput,
+    var: OptionalInput,
+    out_x: Output,
+    out_weight: Output,
+    out_bias: Output,
+    *,
+    groups: int | None,
+    training: bool,
+    eps: Any,
+    order: str,
+    needs: tuple[bool, ...],
+) -> tuple[Operand | None, ...]:
+    """A group norm may bring `rstd`, and a batch norm, which has no `groups`, `var`."""
+    eps, shape, axes = finite("eps", eps, 0), _statistics_shape(x, groups), result_axes(order, x)
+    check_like(x, dy=dy)
+    check_sizes(x.shape[1:2], weight=weight)
+    check_sizes(shape, mean=mean, rstd=rstd, var=var)
+    if not training and not (mean and var):
+        raise ValueError(f"{'var' if mean else 'mean'} is None, expected both mean and var when training is False")
+    like_weight = (weight.shape, weight.element) if weight else (x.shape[1:2], x.element)
+    dx = plan.result("out", out_x, x.shape, x.element, axes) if needs[0] else None
+    totals = gradient(plan, needs[1], out_weight, *like_weight), gradient(plan, needs[2], out_bias, *like_weight)
+    if x.size == 0 or not any(needs):
+        for result in filter(None, (dx, *totals)):
+            zero(plan, result)
+        return dx, *totals
+
+    layout = ChannelLayout(plan, x, groups)
+    steps = layout.steps((x, dy), _statistics(plan, groups, mean, rstd or var), eps, training or any(totals))
+    split = SplitSum.of_each(plan, layout.samples)
+    dweight, dbias = (split.partials(dense(plan, total), FLOAT64).data if total else NO_STATISTIC for total in totals)
+    dx_out = layout.output(dx, dy, x) if dx else Volume(absent(x.element), 0, 0, 0)
+    job = ChannelBackward(
+        steps, parameter(plan, weight, x.element), dx_out, dweight, dbias, int(training), layout.streaming
+    )
+    layout.run(differentiate_channels, job, maps=bool(dx))
+    split.merge()
+    return dx, *totals

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.norm.patches import MOST_COEFFICIENTS, ChannelGrid
 from fastnorm._ops.norm.statistics import gain_and_rstd, is_far, scale_for_moments, scale_for_statistics
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import FLOAT64, Element
 from fastnorm._simd.memory import Pointer, Span, padded
@@ -33,7 +34,7 @@ from fastnorm._simd.value import (
 # In standard deviations. A line allows less, but here the second look is a trip to memory, and many channels take it.
 _NEAR = 2.0
 # The rows of a ledger's float64 table. Each part's sums follow the totals.
-_STALE, _MEAN, _SPREAD, _TOTALS = range(4)
+_STALE, _MEAN, _SPREAD, _GAIN, _TOTALS = range(5)
 
 
 class Statistics(NamedTuple):
@@ -59,9 +60,10 @@ def ledger_sizes(width: Int, parts: Int, sums: int, element: Element) -> tuple[I
     return (_TOTALS + (1 + parts) * sums) * padded(width, FLOAT64), MOST_COEFFICIENTS * padded(width, element.wide)
 
 
-def _spans(start: Int, stop: Int) -> Iterator[Span]:
+def _spans(start: Int, stop: Int, registers: int = 1) -> Iterator[Span]:
     """All are masked: tables are small, and so a body is emitted once."""
-    return (Span(at, lanes_of(F64), count) for at, count in blocks(start, stop, lanes_of(F64)))
+    lanes = registers * lanes_of(F64)
+    return (Span(at, lanes, count) for at, count in blocks(start, stop, lanes))
 
 
 class Ledger(NamedTuple):
@@ -79,6 +81,11 @@ class Ledger(NamedTuple):
     def share(self) -> Value:
         """Of one element in a group's mean."""
         return 1 / as_value(self.grid.each * self.grid.rows * self.grid.length).to(F64)
+
+    @property
+    def gain(self) -> Pointer:
+        """Room for the gradient to keep it in."""
+        return self.numbers.at(_GAIN).data
 
     def spans(self) -> Iterator[Span]:
         return _spans(0, self.width)
@@ -155,7 +162,7 @@ class Ledger(NamedTuple):
     def merge(self) -> None:
         """Add the parts in order, and pool the sums of u and u * u."""
         for index in loop(self.sums):
-            for span in self.spans():
+            for span in _spans(0, self.width, tuning.Lines.UNROLL):
                 total = Var(self.partials(0).at(index).data[span])
                 for part in loop(1, self.grid.parts):
                     total += self.partials(part).at(index).data[span]

@@ -31,6 +31,9 @@ def _paths() -> Iterator[Example]:
         if axis == -1:
             yield Example("add_layer_norm", name, x, weights(*shape), w, w, batch=[0, 1])
             yield Example("add_rms_norm", name, x, weights(*shape), w, w, batch=[0, 1])
+            for op in "add_layer_norm_backward", "add_rms_norm_backward":
+                yield Example(op, name, x, x, x, w, batch=[0, 1, 2])
+                yield WarmUpOnly(op, f"{name}, no dsum", x, None, x, w)
     x, w = data(7, 67), weights(67)
     yield Example("layer_norm", "no weight", x, batch=[0])
     yield Example("layer_norm", "mixed types", x, w, w, dtypes=[BFLOAT16], weights_dtype=FLOAT32)
@@ -42,6 +45,25 @@ def _paths() -> Iterator[Example]:
     yield Example("group_norm", "no volume", data(4, 21), 3, weights(21), weights(21), batch=[0])
     yield Example("group_norm", "large", data(2, 12, 21, 23, 25), 4, weights(12), weights(12), batch=[0])
     yield Example("group_norm", "statistics", data(3, 6, 5, 7), 2, return_stats=True, batch=[0])
+
+
+def _channel_paths() -> Iterator[Example]:
+    cases = {  # the shape of x, and the groups; without a volume, channels come last
+        "channels first": ((3, 6, 5, 7), 2),
+        "channels last": ((37, 21), 3),
+        "many channels last": ((5, 531), 9),
+        "large": ((2, 6, 151, 153), 1),
+        "large channels last": ((9001, 35), 5),
+    }
+    for name, (shape, groups) in cases.items():
+        x, w, known = data(*shape), weights(shape[1]), statistics(shape[1])
+        yield Example("group_norm_backward", name, x, x, groups, w, batch=[0, 1])
+        yield Example("batch_norm", name, x, w, w, return_stats=True)
+        yield Example("batch_norm", f"{name}, running", x, w, w, mean=w, var=known, batch=[0])
+        yield Example("batch_norm_backward", name, x, x, w)
+        yield Example("batch_norm_backward", f"{name}, running", x, x, w, mean=w, var=known, training=False)
+    x, known = data(3, 6, 19), statistics(3, 2)
+    yield Example("group_norm_backward", "given statistics", x, x, 2, mean=known, rstd=known)
 
 
 def _one_statistic_given() -> Iterator[Example]:
@@ -87,6 +109,24 @@ def _group_norm(x: np.ndarray, groups: int) -> np.ndarray:
     return _standardise(x.reshape(groups, -1))[0].reshape(x.shape)
 
 
+def _add_norm_backward(
+    dy: np.ndarray, dsum: np.ndarray, total: np.ndarray, weight: np.ndarray, centre: bool = True
+) -> tuple[Any, ...]:
+    dx, dweight, dbias = _norm_backward(dy, total, weight, centre)
+    return dx + dsum, dweight, dbias
+
+
+def _channel_norm_backward(dy: np.ndarray, x: np.ndarray, *, axes: tuple[int, ...]) -> tuple[Any, ...]:
+    rstd = 1 / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+    h = (x - x.mean(axes, keepdims=True)) * rstd
+    dx = rstd * (dy - dy.mean(axes, keepdims=True) - h * (dy * h).mean(axes, keepdims=True))
+    return dx, (dy * h).sum((0, 2, 3)), dy.sum((0, 2, 3))
+
+
+def _batch_norm(x: np.ndarray) -> np.ndarray:
+    return (x - x.mean((0, 2, 3), keepdims=True)) / np.sqrt(x.var((0, 2, 3), keepdims=True) + 1e-5)
+
+
 def _deep_norm(x: np.ndarray, gx: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return _norm(2 * x + gx, weight, bias, eps=1e-6)
 
@@ -102,6 +142,14 @@ def _demos() -> Iterator[Demo]:
     yield Demo("add_layer_norm", title, x, x, w, w, numpy=_add_norm)
     yield Demo("add_rms_norm", title, x, x, w, w, numpy=partial(_add_norm, centre=False))
     yield Demo("group_norm", "32 x 24^3, 8 groups", data(1, 32, 24, 24, 24), 8, numpy=_group_norm)
+    yield Demo("add_layer_norm_backward", title, x, x, x, w, numpy=_add_norm_backward)
+    yield Demo("add_rms_norm_backward", title, x, x, x, w, numpy=partial(_add_norm_backward, centre=False))
+    title, x = "8 x 64 x 28^2", data(8, 64, 28, 28)
+    yield Demo(
+        "group_norm_backward", title, x, x, 64, numpy=lambda dy, x, _: _channel_norm_backward(dy, x, axes=(2, 3))
+    )
+    yield Demo("batch_norm", title, x, numpy=_batch_norm)
+    yield Demo("batch_norm_backward", title, x, x, numpy=partial(_channel_norm_backward, axes=(0, 2, 3)))
 
 
 def _split_rows() -> Iterator[Example]:
@@ -116,7 +164,10 @@ def _split_rows() -> Iterator[Example]:
         yield kind("deep_norm_backward", name, x, x, x, w, alpha=1.5, rstd=statistics(1, 1))
         yield kind("add_layer_norm", name, x, weights(1, 300_001), w, w)
         yield kind("add_rms_norm", name, x, weights(1, 300_001), w)
+        for op in "add_layer_norm_backward", "add_rms_norm_backward":
+            yield kind(op, name, x, x, x, w)
+            yield kind(op, f"{name}, no dsum", x, None, x, w)
         yield kind("group_norm", name, data(1, 3, 100_001), 1, weights(3), weights(3))
 
 
-EXAMPLES = [*_split_rows(), *_paths(), *_one_statistic_given(), *_demos()]
+EXAMPLES = [*_split_rows(), *_paths(), *_channel_paths(), *_one_statistic_given(), *_demos()]

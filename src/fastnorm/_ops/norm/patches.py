@@ -55,7 +55,10 @@ class ChannelGrid(NamedTuple):
         repeated = padded(width * most_together, element.wide)
         totals = padded(width * self.summed_together, FLOAT64)
         is_last = self.is_last != 0
-        return [Buffer(element.wide, MOST_COEFFICIENTS * repeated, is_last), Buffer(FLOAT64, sums * totals, is_last)]
+        return [
+            Buffer(element.wide, MOST_COEFFICIENTS * repeated + element.lanes, is_last),
+            Buffer(FLOAT64, sums * totals, is_last),
+        ]
 
 
 class Patch(NamedTuple):
@@ -81,9 +84,11 @@ class Patch(NamedTuple):
         start = self.sample * volume.sample + (self.channel + channel) * volume.channel + self.position
         return volume.data + (start + (self.row + row) * volume.row)
 
-    def ahead(self, volume: Volume) -> Value:
-        """With channels first: a short row ends before the CPU's own prefetcher has caught up, so ask for the next."""
-        return select(self.length <= tuning.ChannelNorm.PREFETCHED_LENGTH, volume.row, 0)
+    def ahead(self, volume: Volume, row: Value) -> Value:
+        """With channels first, how far on to prefetch: to the next channel if that comes soon, else to the next row."""
+        next_row = select(row + 1 < self.rows, volume.row, volume.channel - row * volume.row)
+        distance = select(self.rows * self.length <= tuning.ChannelNorm.UNIT_ELEMENTS, volume.channel, next_row)
+        return select(self.length <= tuning.ChannelNorm.PREFETCHED_LENGTH, distance, 0)
 
 
 def in_frame(x: Value, coefficients: Sequence[Value]) -> Value:
@@ -115,7 +120,7 @@ def _sum_channels_first(patch: Patch, inputs: Sequence[Volume], table: Block, su
                     rows = [patch.find(volume, row, channel) for volume in inputs]
                     for span in spans(length, lanes, unroll, start):
                         for data, volume in zip(rows, inputs, strict=True):
-                            _prefetch(data, span, patch.ahead(volume))
+                            _prefetch(data, span, patch.ahead(volume, row))
                         _accumulate(chains[span.turn], rows, span, frame)
                 for total, turns in zip(totals, zip(*chains, strict=True), strict=True):
                     total += widened(pairwise(turns), F64)
@@ -189,22 +194,26 @@ class Mapping(NamedTuple):
     out: Volume
     streaming: Int
 
-    def _write(self, patch: Patch, row: Int, channel: Int, count: Int, known: Sequence[Value] | Block) -> None:
+    def _write(self, patch: Patch, row: Value, channel: Int, count: Int, known: Sequence[Value] | Block) -> None:
         out, kind = patch.find(self.out, row, channel), self.out.data.element.kind
         rows = [patch.find(volume, row, channel) for volume in self.inputs]
+        wanted = out.where(self.streaming == 0, rows[0].view(out.element))
         for ((span, *_),) in sweep_range(Cells([out]), 0, count, kind, self.streaming):
             if isinstance(known, Block):
                 coefficients = [known.at(index).data[span] for index in range(self.coefficients)]
             else:
                 coefficients = list(known)
-                for data, volume in zip(rows, self.inputs, strict=True):
-                    _prefetch(data, span, patch.ahead(volume))
+                for data, volume in zip([*rows, wanted], [*self.inputs, self.out], strict=True):
+                    _prefetch(data, span, patch.ahead(volume, row))
             out[span] = self.formula([data[span].to(kind) for data in rows], coefficients)
 
     def run(self, patch: Patch, table: Block, scratch: Sequence[Pointer]) -> None:
         for is_last in cases(patch.grid.is_last != 0):
             if is_last:
-                repeated = _repeated(table, self.coefficients, patch.width, patch.grid.mapped_together, scratch[0])
+                # Stores get aligned, so a table that is as far off as the result is loaded aligned too.
+                out = patch.find(self.out, 0)
+                room = scratch[0] + out.address // out.element.size % out.element.lanes
+                repeated = _repeated(table, self.coefficients, patch.width, patch.grid.mapped_together, room)
                 for row, together in blocks(0, patch.rows, patch.grid.mapped_together):
                     self._write(patch, row, 0, together * patch.width, repeated)
                 continue

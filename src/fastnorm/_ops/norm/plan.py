@@ -119,6 +119,7 @@ def plan_norm_backward(
     weight: OptionalInput,
     mean: OptionalInput,
     rstd: OptionalInput,
+    dsum: OptionalInput,
     out_x: Output,
     out_gx: Output,
     out_weight: Output,
@@ -132,7 +133,7 @@ def plan_norm_backward(
 ) -> tuple[Operand | None, ...]:
     formula = _formula(centred, alpha, eps)
     layout = Layout(plan, x, axes_of(axis, x.ndim), tuning.Norm.LONGEST_IN_BACKWARD_BAND)
-    check_like(x, dy=dy, gx=gx)
+    check_like(x, dy=dy, gx=gx, dsum=dsum)
     check_sizes(layout.sizes, weight=weight)
     check_sizes(layout.statistics_shape, mean=mean, rstd=rstd)
     like_weight = (weight.shape, weight.element) if weight else (layout.sizes, x.element)
@@ -164,8 +165,8 @@ def plan_norm_backward(
         split.partials(dense(plan, total), element, stride=stride).retyped(FLOAT64).data if total else NO_STATISTIC
         for total in (dweight, dbias)
     ]
-    dy_source = layout.input(dy)
-    dx_out = layout.output(dx, dy, x, gx) if dx else absent(x.element)
+    dy_source, dsum_source = layout.input(dy), layout.input(dsum) if dsum and dx else None
+    dx_out = layout.output(dx, dy, x, gx, dsum) if dx else absent(x.element)
     dgx_out = layout.output(dgx, dy, x, gx) if dgx else absent(gx.element) if gx else None
     job = Backward(
         grid=layout.grid,
@@ -173,6 +174,7 @@ def plan_norm_backward(
         x=sources[0],
         gx=sources[1],
         dy=dy_source,
+        dsum=dsum_source,
         units=layout.units,
         part=split.part if has_sums else 1,
         weight=parameter(plan, weight, x.element),
@@ -190,3 +192,21 @@ def plan_norm_backward(
     layout.run(backward.differentiate, job, tuning.Norm.BACKWARD_CYCLES_PER_10, reductions, units)
     split.merge()
     return results
+
+
+def plan_add_norm_backward(
+    plan: Plan,
+    dy: Input,
+    dsum: OptionalInput,
+    total: Input,
+    weight: OptionalInput,
+    out_x: Output,
+    out_weight: Output,
+    out_bias: Output,
+    *,
+    centred: bool,
+    eps: Any,
+    needs: tuple[bool, ...],
+) -> tuple[Operand | None, ...]:
+    arrays = dy, total, None, weight, None, None, dsum, out_x, None, out_weight, out_bias
+    return plan_norm_backward(plan, *arrays, centred=centred, alpha=1.0, axis=-1, eps=eps, needs=needs)

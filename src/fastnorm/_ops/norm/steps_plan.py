@@ -75,9 +75,9 @@ class ChannelLayout:
         summed = together(Tuning.SUMMED_WIDTH, rows)
         most_parts = smaller(rows // Tuning.PART_ROWS, rows * width // Tuning.PART_ELEMENTS)
         part = SplitSum(self._plan, rows, most_parts, summed).part
-        return ChannelGrid(
-            channels, self._each, rows, 1, 1, part, 1, summed, together(Tuning.MAPPED_WIDTH, part)
-        ), width
+        coefficients = 2 + 2 * len(inputs)
+        mapped = together(Tuning.TABLE_BYTES // (coefficients * self._x.element.wide.size), part)
+        return ChannelGrid(channels, self._each, rows, 1, 1, part, 1, summed, mapped), width
 
     def _cut_channels_first(self) -> tuple[ChannelGrid, int]:
         rows, length = self._rows, self._length
