@@ -46,6 +46,7 @@ class Operand:
     dtype: str
     transposed: bool = False
     deviation: float = 1
+    channels_last: bool = False
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """Make the array. A transposed one has the same shape, with its last two axes swapped in memory."""
@@ -56,6 +57,8 @@ class Operand:
             block = rng.normal(0, self.deviation, count).astype(DTYPES[self.dtype])
         if self.transposed:
             return np.resize(block, (*self.shape[:-2], self.shape[-1], self.shape[-2])).mT
+        if self.channels_last:
+            return np.moveaxis(np.resize(block, (self.shape[0], *self.shape[2:], self.shape[1])), -1, 1)
         return np.resize(block, self.shape)
 
 

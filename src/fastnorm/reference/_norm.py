@@ -1,4 +1,4 @@
-"""Twins of the norms."""
+"""Twins of the norms. Those that take ``order`` ignore it, since it changes no value."""
 
 import math
 from typing import Any
@@ -243,6 +243,7 @@ def group_norm(
     *,
     eps: float = 1e-5,
     return_stats: bool = False,
+    order: str = "C",
 ) -> Any:
     """A layer norm over each group of channels of ``(N, C, ...)``, then a weight and a bias for each channel."""
     h, middle, rstd = layer_norm(_grouped(x, groups), eps=eps, return_stats=True)
@@ -266,6 +267,7 @@ def group_norm_backward(
     mean: ArrayLike | None = None,
     rstd: ArrayLike | None = None,
     eps: float = 1e-5,
+    order: str = "C",
 ) -> tuple[Array, Array, Array]:
     """``(dx, dweight, dbias)``. Statistics that are given are taken as they are."""
     shape, rows = np.shape(x), _grouped(x, groups)
@@ -291,6 +293,7 @@ def batch_norm(
     var: ArrayLike | None = None,
     eps: float = 1e-5,
     return_stats: bool = False,
+    order: str = "C",
 ) -> Any:
     """``(x - mean) / sqrt(var + eps) * weight + bias`` for each channel; with `return_stats`, ``(y, mean, var)``."""
     h, middle, _ = _over_batch(wide(x), mean, var, eps)
@@ -310,6 +313,7 @@ def batch_norm_backward(
     var: ArrayLike | None = None,
     training: bool = True,
     eps: float = 1e-5,
+    order: str = "C",
 ) -> tuple[Array, Array, Array]:
     """``(dx, dweight, dbias)``. Unless `training`, the statistics are constants."""
     h, _, rstd = _over_batch(wide(x), mean, var, eps)
