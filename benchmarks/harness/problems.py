@@ -55,10 +55,10 @@ class Operand:
             block = rng.random(count) < 0.9
         else:
             block = rng.normal(0, self.deviation, count).astype(DTYPES[self.dtype])
-        if self.transposed:
-            return np.resize(block, (*self.shape[:-2], self.shape[-1], self.shape[-2])).mT
         if self.channels_last:
             return np.moveaxis(np.resize(block, (self.shape[0], *self.shape[2:], self.shape[1])), -1, 1)
+        if self.transposed:
+            return np.resize(block, (*self.shape[:-2], self.shape[-1], self.shape[-2])).mT
         return np.resize(block, self.shape)
 
 

@@ -41,25 +41,18 @@ def call_from_eight_threads(calls):
                 assert all(same_bits(results, expected) for results in repeats), calls[index]
 
 
-def first_calls_under_a_threading_layer():
-    try:
-        numba.get_num_threads()  # starts the threading layer
-    except ValueError:
-        print("unavailable")
-    else:
-        call_from_eight_threads(list({call.op: call for call in LARGE_CALLS}.values()))
-
-
 def test_many_callers():
     call_from_eight_threads(LARGE_CALLS)
 
 
-@pytest.mark.parametrize("layer", ["workqueue", "omp", "tbb"])
-def test_many_first_calls_under_each_threading_layer(layer):
-    if "unavailable" in run_alone(
-        first_calls_under_a_threading_layer, env=TWO_THREADS | {"NUMBA_THREADING_LAYER": layer}
-    ):
-        pytest.skip(f"Numba's {layer} layer is not installed")
+def first_calls():
+    call_from_eight_threads(list({call.op: call for call in LARGE_CALLS}.values()))
+    with pytest.raises(ValueError, match="not initialized"):
+        numba.threading_layer()
+
+
+def test_many_first_calls_start_no_threading_layer_of_numba():
+    run_alone(first_calls, env=TWO_THREADS)
 
 
 def first_calls_that_compile():
