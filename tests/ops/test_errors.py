@@ -61,6 +61,7 @@ def norm_rows():
     for op in "add_layer_norm_backward", "add_rms_norm_backward":
         faults = [({name: ones(3, 6)}, ValueError) for name in ("dy", "dsum")]
         yield from refusals(op, {"dy": x, "dsum": x, "total": x}, *shared, *faults, ({"total": None}, TypeError))
+    yield from channel_norm_rows()
 
 
 def channel_norm_rows():
@@ -202,7 +203,7 @@ def call(op, arguments):
 
 @pytest.mark.parametrize(
     ("op", "valid", "change", "error", "pattern"),
-    [*norm_rows(), *channel_norm_rows(), *product_rows(), *convolution_rows(), *dropout_rows(), *reduction_rows(), *inference_rows()],
+    [*norm_rows(), *product_rows(), *convolution_rows(), *dropout_rows(), *reduction_rows(), *inference_rows()],
 )
 def test_refusal(op, valid, change, error, pattern):
     results = as_tuple(call(op, valid))[: 1 if op == "dropout" else None]

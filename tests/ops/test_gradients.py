@@ -47,7 +47,12 @@ def test_channel_norms(rng, x):
     known = {"mean": np.arange(6.0), "var": np.arange(1.0, 7)}
     backward = partial(fn.batch_norm_backward, training=False, **known)
     check(rng, partial(fn.batch_norm, **known), lambda dy, x, w, b: backward(dy, x, w), [x, 6, 6])
-    check(rng, lambda x, w, b: fn.group_norm(x, 2, w, b), lambda dy, x, w, b: fn.group_norm_backward(dy, x, 2, w), [x, 6, 6])
+    check(
+        rng,
+        lambda x, w, b: fn.group_norm(x, 2, w, b),
+        lambda dy, x, w, b: fn.group_norm_backward(dy, x, 2, w),
+        [x, 6, 6],
+    )
 
 
 @pytest.mark.parametrize("name", ["add_layer_norm", "add_rms_norm"])

@@ -10,6 +10,7 @@ from support import assert_close, assert_exact, bf16, cast, each_16_bit_dtype, e
 import fastnorm as fn
 from fastnorm import reference as ref
 
+
 def check_kind(rng, name, kind, widths, dtype):
     for width in widths:
         z, eps = hard_rows(rng, kind, width, dtype)

@@ -167,13 +167,13 @@ def _sum_channels_last(
             for index, chain in enumerate(chains):
                 totals.at(index).data[span] += chain.to(F64)
         done += height * together
-    for index in loop(many):
-        total, half = totals.at(index).data, Var(patch.width * times)
+    for which in loop(many):
+        total, half = totals.at(which).data, Var(patch.width * times)
         with repeat_while(lambda: half > patch.width):
             half.set(half >> 1)
             for span in spans(half.get(), lanes_of(F64)):
                 total[span] += total[span.moved(half)]
-        _copy(total, sums.at(index).data, patch.width)
+        _copy(total, sums.at(which).data, patch.width)
 
 
 def sum_patch(patch: Patch, inputs: Sequence[Volume], table: Block, sums: Block, scratch: Sequence[Pointer]) -> None:
