@@ -52,7 +52,7 @@ def _paths() -> Iterator[Example]:
 def _channel_paths() -> Iterator[Example]:
     cases = {  # the shape of x, and the groups; without a volume, channels come last
         "channels first": ((3, 6, 5, 7), 2),
-        "channels last": ((37, 21), 3),
+        "channels last": ((13, 21), 3),
         "many channels last": ((5, 531), 9),
         "large": ((2, 6, 151, 153), 1),
         "large channels last": ((9001, 35), 5),
@@ -64,6 +64,9 @@ def _channel_paths() -> Iterator[Example]:
         yield Example("batch_norm", f"{name}, running", x, w, w, mean=w, var=known, batch=[0])
         yield Example("batch_norm_backward", name, x, x, w)
         yield Example("batch_norm_backward", f"{name}, running", x, x, w, mean=w, var=known, training=False)
+    x, known = data(37, 21), statistics(21)
+    yield Example("batch_norm", "joined rows", x, warms=False)
+    yield Example("batch_norm_backward", "joined rows", x, x, mean=known, var=known, warms=False)
     x, known = data(3, 6, 19), statistics(3, 2)
     yield Example("group_norm_backward", "given statistics", x, x, 2, mean=known, rstd=known)
 
