@@ -35,6 +35,7 @@ from fastnorm._ops.norm.api import (
     rms_norm_backward,
 )
 from fastnorm._ops.norm.channel_api import batch_norm, batch_norm_backward, group_norm, group_norm_backward
+from fastnorm._ops.pool.api import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax
 from fastnorm._ops.warmup import warmup
@@ -51,6 +52,8 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_backward",
     "attention",
+    "avg_pool",
+    "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
     "broadcast_to",
@@ -80,6 +83,8 @@ __all__ = [
     "linear",
     "matmul",
     "matmul_backward",
+    "max_pool",
+    "max_pool_backward",
     "mean",
     "mean_backward",
     "num_threads",
