@@ -66,7 +66,7 @@ def _channel_paths() -> Iterator[Example]:
         yield Example("batch_norm_backward", f"{name}, running", x, x, w, mean=w, var=known, training=False)
     x, known = data(37, 21), statistics(21)
     yield Example("batch_norm", "joined rows", x, warms=False)
-    yield Example("batch_norm_backward", "joined rows", x, x, mean=known, var=known, warms=False)
+    yield Example("batch_norm_backward", "joined rows", x, x, mean=known, var=known, training=False, warms=False)
     x, known = data(3, 6, 19), statistics(3, 2)
     yield Example("group_norm_backward", "given statistics", x, x, 2, mean=known, rstd=known)
 
