@@ -24,15 +24,17 @@ from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_weight
 from fastnorm._ops.njit import api as _njit  # noqa: F401
 from fastnorm._ops.norm.api import (
     add_layer_norm,
+    add_layer_norm_backward,
     add_rms_norm,
+    add_rms_norm_backward,
     deep_norm,
     deep_norm_backward,
-    group_norm,
     layer_norm,
     layer_norm_backward,
     rms_norm,
     rms_norm_backward,
 )
+from fastnorm._ops.norm.channel_api import batch_norm, batch_norm_backward, group_norm, group_norm_backward
 from fastnorm._ops.pool.api import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax
@@ -46,11 +48,15 @@ __all__ = [
     "PackedFilter",
     "PackedWeight",
     "add_layer_norm",
+    "add_layer_norm_backward",
     "add_rms_norm",
+    "add_rms_norm_backward",
     "attention",
     "attention_backward",
     "avg_pool",
     "avg_pool_backward",
+    "batch_norm",
+    "batch_norm_backward",
     "broadcast_to",
     "broadcast_to_backward",
     "conv1d",
@@ -72,6 +78,7 @@ __all__ = [
     "gelu",
     "get_num_threads",
     "group_norm",
+    "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",
     "linear",
