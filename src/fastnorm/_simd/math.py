@@ -1,11 +1,11 @@
-"""The exponential and the functions built on it: within a few ulp, in the tails too, and right at NaN and inf."""
+"""The exponential, the logarithm and what is built on them: to a few ulp, in the tails too, and at NaN and inf."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._runtime import target
-from fastnorm._simd.value import F32, F64, I32, I64, Kind, Value, fma, maximum, minimum, select
+from fastnorm._simd.value import F32, F64, I32, I64, Float, Kind, Value, fma, maximum, minimum, select
 
 
 class _Format(NamedTuple):
@@ -17,6 +17,7 @@ class _Format(NamedTuple):
     tail_shift: float
     tail_series: Sequence[float]  # minimax for Phi(-a) exp(a**2 / 2) / t in t = 1 / (a + tail_shift)
     tail_end: float  # where a * Phi(-a) has vanished
+    erf_series: Sequence[float]  # Chebyshev's for erf(x) / x - 1 in x**2, on |x| <= 1
 
 
 # fmt: off
@@ -28,6 +29,8 @@ _FORMATS = {
         (0.39887025119300623, 1.20186761996415, 3.0423267369021803, 9.625855000542483, -12.323048657787112,
          156.68867713155126, -585.311061396658, 838.3111233501872, -440.47179996411796),
         14.6,
+        (0.12837916584835093, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412, 0.005189087423433974,
+         -0.000801686428716587, 7.875875062685488e-05),
     ),
     F64: _Format(
         I64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
@@ -41,10 +44,14 @@ _FORMATS = {
          6650326023.307256, 21324087499.384563, -156874625415.5974, 416659288824.37164, -553734796014.0939,
          306714955322.364),
         39.0,
+        (0.12837916709551256, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777, 0.0052239776071164225,
+         -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
+         -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10),
     ),
 }
 # fmt: on
 
+_TANH_CUBIC = 0.044715
 _HEADROOM = 64  # bits moved from the polynomial to the power of two, which so reaches the subnormals
 
 
@@ -69,6 +76,17 @@ def exp_nonpositive(x: Value, low: Value | None = None) -> Value:
     return _polynomial(r if low is None else r + low, series) * power
 
 
+def log1p(x: Value) -> Value:
+    """log(1 + x) for a finite float64 x >= 0, and NaN at -1. With 1 + x = 2**n * m, by the series of atanh."""
+    form, whole = _FORMATS[F64], 1 + x
+    n = (whole * math.sqrt(2)).view(I64) - (form.bias << form.fraction_bits) >> form.fraction_bits
+    m = (whole.view(I64) - (n << form.fraction_bits)).view(F64)
+    s = (m - 1) / (m + 1)
+    lost = (x - (whole - 1)) / whole  # in rounding 1 + x
+    series = _polynomial(s * s, [2 / odd for odd in range(1, 22, 2)])
+    return fma(n.to(I32).to(F64), math.log(2), fma(s, series, lost))
+
+
 def _product_error(a: Value, b: Value) -> Value:
     """What rounding takes from a * b."""
     if target.current.fma:
@@ -78,19 +96,49 @@ def _product_error(a: Value, b: Value) -> Value:
     return (a_high * b_high - a * b) + a_high * (b - b_high) + (a - a_high) * b
 
 
-def gelu(x: Value) -> Value:
-    """x Phi(x) = max(x, 0) - |x| Phi(-|x|). Through the tail of Phi, since 1 + erf cancels for negative x."""
-    form = _FORMATS[x.kind]
-    a = minimum(abs(x), form.tail_end)
+def _normal_tail(a: Value, factor: Float) -> tuple[Value, Value]:
+    """factor * Phi(-a) as exp(-a**2 / 2) and what multiplies it, for an `a` from 0 to the tail's end."""
+    form = _FORMATS[a.kind]
     shifted = a + form.tail_shift
     t = 1 / shifted
     half = a * -0.5
     gaussian = exp_nonpositive(half * a, _product_error(half, a))
-    tail = a * t * _polynomial(t, form.tail_series)
-    if x.kind == F64:  # its larger shift makes the tail grow as t**4 near 0, which magnifies the rounding of t
+    tail = factor * t * _polynomial(t, form.tail_series)
+    if a.kind == F64:  # its larger shift makes the tail grow as t**4 near 0, which magnifies the rounding of t
         shortfall = (1 - t * shifted) - _product_error(t, shifted) - t * (a - (shifted - form.tail_shift))
         tail = fma(tail, shortfall * t * (4 * form.tail_shift), tail)
+    return gaussian, tail
+
+
+def _within_tail(x: Value) -> Value:
+    return minimum(abs(x), _FORMATS[x.kind].tail_end)
+
+
+def erf(x: Value) -> Value:
+    """1 - 2 Phi(-sqrt(2) |x|) with the sign of x; but a series near 0, where that cancels."""
+    gaussian, tail = _normal_tail(_within_tail(x * math.sqrt(2)), 2.0)
+    far = fma(-gaussian, tail, 1.0)
+    near = fma(x, _polynomial(x * x, _FORMATS[x.kind].erf_series), x)
+    return select(abs(x) < 1, near, select(x < 0, -far, far))
+
+
+def gelu(x: Value) -> Value:
+    """x Phi(x) = max(x, 0) - |x| Phi(-|x|). Through the tail of Phi, since 1 + erf cancels for negative x."""
+    a = _within_tail(x)
+    gaussian, tail = _normal_tail(a, a)
     return fma(-gaussian, tail, maximum(x, -0.0))
+
+
+def _mirrored(x: Value, slope: Value) -> Value:
+    """An activation's slope at x, from that at -|x|: f(x) - f(-x) = x, so the two add up to 1."""
+    return select(x < 0, slope, 1 - slope)
+
+
+def gelu_slope(x: Value) -> Value:
+    """Phi(x) + x phi(x)."""
+    a = _within_tail(x)
+    gaussian, tail = _normal_tail(a, 1.0)
+    return _mirrored(x, gaussian * fma(a, -1 / math.sqrt(2 * math.pi), tail))
 
 
 def _times_sigmoid(x: Value, decay: Value) -> Value:
@@ -98,14 +146,33 @@ def _times_sigmoid(x: Value, decay: Value) -> Value:
     return select(x < 0, maximum(x, -1000.0) * decay, x) / (1 + decay)  # the limit keeps -inf * 0 away
 
 
+def _times_sigmoid_slope(x: Value, decay: Value, growth: Value) -> Value:
+    """The slope of `_times_sigmoid`, for growth = |x| dz/dx."""
+    share = 1 / (1 + decay)
+    return _mirrored(x, decay * share * fma(-minimum(growth, 1e4), share, 1.0))  # the limit keeps inf * 0 away
+
+
 def silu(x: Value) -> Value:
     return _times_sigmoid(x, exp_nonpositive(-abs(x)))
 
 
+def silu_slope(x: Value) -> Value:
+    return _times_sigmoid_slope(x, exp_nonpositive(-abs(x)), abs(x))
+
+
+def _tanh_exponent(x: Value, cubic: float = _TANH_CUBIC) -> Value:
+    """-|2 u|"""
+    slope = -2 * math.sqrt(2 / math.pi)
+    return abs(x) * fma(x * x, cubic * slope, slope)
+
+
 def gelu_tanh(x: Value) -> Value:
     """x (1 + tanh(u)) / 2 = x sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x**3)."""
-    slope = -2 * math.sqrt(2 / math.pi)
-    return _times_sigmoid(x, exp_nonpositive(abs(x) * fma(x * x, 0.044715 * slope, slope)))
+    return _times_sigmoid(x, exp_nonpositive(_tanh_exponent(x)))
+
+
+def gelu_tanh_slope(x: Value) -> Value:
+    return _times_sigmoid_slope(x, exp_nonpositive(_tanh_exponent(x)), -_tanh_exponent(x, 3 * _TANH_CUBIC))
 
 
 def relu(x: Value) -> Value:
