@@ -20,7 +20,7 @@ def _filled(view, array):
 
 def _junk(shape, dtype):
     """What lies between the elements: NaN where the type has it, so that using any of it shows."""
-    return np.full(shape, 1 if dtype.kind in "bu" else np.nan, dtype)
+    return np.full(shape, 1 if dtype.kind in "biu" else np.nan, dtype)
 
 
 def fortran(array):

@@ -14,6 +14,7 @@ FAMILIES = {
     "dropout": "Dropout and masks",
     "reduce": "Reductions",
     "softmax": "Probabilities",
+    "loss": "Losses",
     "elementwise": "Elementwise operations",
     "attention": "Attention and positions",
 }

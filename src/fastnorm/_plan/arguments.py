@@ -121,6 +121,16 @@ def as_mask(thing: Any) -> np.ndarray:
     return array
 
 
+def as_indices(name: str, thing: Any) -> np.ndarray:
+    """A contiguous int64 array, from one of any integer type."""
+    array = as_array(name, thing)
+    if array.size and array.dtype.kind not in "iu":  # an empty list makes floats
+        raise TypeError(f"{name} has type {array.dtype}, expected integers")
+    if array.dtype == np.uint64 and (largest := int(array.max(initial=0))) >> 63:
+        raise ValueError(f"{name} holds {largest}, expected less than 2**63")
+    return array.astype(np.int64, order="C", copy=False)
+
+
 def as_output(name: str, thing: Any) -> np.ndarray:
     if not isinstance(thing, np.ndarray) or (type(thing) is not np.ndarray and isinstance(thing, np.ma.MaskedArray)):
         raise UnsupportedTypeError(f"{name} is a {type(thing).__name__}, expected a NumPy array")

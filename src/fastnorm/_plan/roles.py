@@ -37,6 +37,7 @@ OptionalInput: TypeAlias = Annotated[Operand | None, Role(arguments.as_floats, i
 FloatsOnly: TypeAlias = Annotated[Operand, Role(_as_floats_only)]  # other types raise `UnsupportedTypeError`
 Mask: TypeAlias = Annotated[Operand, Role(_as_mask)]  # keeps its type, which the planner checks
 OptionalMask: TypeAlias = Annotated[Operand | None, Role(_as_mask, is_optional=True)]
+Indices: TypeAlias = Annotated[Operand, Role(arguments.as_indices)]  # any integers, as contiguous int64
 Sizes: TypeAlias = Annotated[Shape, Role(_as_shape)]  # no array, but a shape that may change from call to call
 Words: TypeAlias = Annotated[Operand, Role(arguments.as_array)]  # made by the operation itself
 Output: TypeAlias = Annotated[Operand | None, Role(_as_output, is_optional=True, is_written=True)]

@@ -13,6 +13,7 @@ from fastnorm.reference._conv import *
 from fastnorm.reference._dropout import *
 from fastnorm.reference._elementwise import *
 from fastnorm.reference._gemm import *
+from fastnorm.reference._loss import *
 from fastnorm.reference._norm import *
 from fastnorm.reference._reduce import *
 from fastnorm.reference._softmax import *

@@ -54,3 +54,23 @@ def test_softmax_of_hard_rows(rng, dtype, width):
     x[6, -1], x[7, -1], x[8, 0], x[9, -1], x[10, ::2] = 5, nan, nan, inf, -inf
     check_softmax(cast(x, dtype))
     check_softmax(cast(x.T.copy(), dtype), 0)
+
+
+def check_backward(dy, y, axis=-1):
+    assert_close(fn.softmax_backward(dy, y, axis), ref.softmax_backward(dy, y, axis), y.dtype, size=4, note=y.shape)
+
+
+@pytest.mark.every_kernel
+@each_dtype
+def test_gradient_at_every_length(rng, dtype):
+    for n in [0, *EVERY_TAIL, 1023, 4099]:
+        for shape, axis in ((1 + n % 9, n), -1), ((2, 5, n), 1):
+            check_backward(normal(rng, shape, dtype), cast(ref.softmax(normal(rng, shape), axis), dtype), axis)
+
+
+@pytest.mark.parametrize("width", [3, 1100])
+def test_gradient_keeps_nan_within_its_row(rng, width):
+    dy, y = normal(rng, (6, width)), fn.softmax(normal(rng, (6, width)))
+    dy[1, 0], y[3, -1], y[4] = nan, nan, 0
+    check_backward(dy, y)
+    assert not fn.softmax_backward(dy, y)[4].any()

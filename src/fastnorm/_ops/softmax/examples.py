@@ -1,4 +1,6 @@
-"""Calls of softmax, for warm-up, the demo and the tests."""
+"""Calls of softmax and its gradient, for warm-up, the demo and the tests."""
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,6 +12,20 @@ def plain_softmax(x: np.ndarray) -> np.ndarray:
     return e / e.sum(-1, keepdims=True)
 
 
+def _plain_backward(dy: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return y * (dy - (dy * y).sum(-1, keepdims=True))
+
+
+def _gradients() -> Iterator[Example]:
+    for name, shape in {"short": (9, 3), "tails": (7, 67), "long": (3, 9001), "large": (515, 517)}.items():
+        yield Example("softmax_backward", name, data(*shape), data(*shape), batch=[0, 1])
+    planes, row, scores = data(3, 13, 35), data(1, 150_001), data(12, 256, 256)
+    yield Example("softmax_backward", "channels", planes, planes, 1, batch=[0, 1])
+    yield Example("softmax_backward", "large row", row, row)
+    yield WarmUpOnly("softmax_backward", "one row", row, row)
+    yield Demo("softmax_backward", "12 x 256 x 256", scores, scores, numpy=_plain_backward)
+
+
 EXAMPLES = [
     Example("softmax", "short", data(9, 3), batch=[0]),
     Example("softmax", "tails", data(7, 67), batch=[0]),
@@ -19,4 +35,5 @@ EXAMPLES = [
     Example("softmax", "large row", data(1, 70_001)),
     WarmUpOnly("softmax", "one row", data(1, 70_001)),
     Demo("softmax", "12 x 256 x 256", data(12, 256, 256), numpy=plain_softmax),
+    *_gradients(),
 ]

@@ -1,9 +1,9 @@
 """y = exp(x - max(x)) / sum(exp(x - max(x)))."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import Cells, Line, Places
+from fastnorm._ops.common.lines import Cells, Line, Place, Places
 from fastnorm._ops.common.rows import Rows
 from fastnorm._ops.common.sites import Grid, Planes, Sites
 from fastnorm._simd.element import LARGEST
@@ -35,20 +35,32 @@ def reciprocal(total: Value) -> Value:
     return select(total == 0, total, 1 / total)
 
 
-def exponentiate(line: Line, x: Cells, out: Cells | None, ahead: Int | None = None) -> tuple[Value, Value]:
-    """The peak, and the float64 sum of exp(x - peak), whose terms go to `out`."""
+def powers_at(places: Places, x: Cells, peak: Value) -> list[Value]:
+    """exp(x - peak), as one wide vector whose registers take turns at each operation of that long chain."""
+    differences = [x.read(place) - place.pick(peak) for place in places]
+    return split(exp_nonpositive(join(differences)), differences[0].lanes)
+
+
+def exponentiate(
+    line: Line,
+    x: Cells,
+    out: Cells | None,
+    ahead: Int | None = None,
+    skips: Callable[[Place], Value] | None = None,
+) -> tuple[Value, Value]:
+    """The peak, and the float64 sum of exp(x - peak), whose terms go to `out`. The sum omits the lanes it `skips`."""
     peak = finite_peak(line.largest(x))
 
     def terms(places: Places, sums: Sequence[Sequence[Value]]) -> list[list[Value]]:
-        # As one wide vector, whose registers take turns at each operation: the exponential is one long chain.
-        differences = [x.read(place) - place.pick(peak) for place in places]
-        powers = split(exp_nonpositive(join(differences)), differences[0].lanes)
+        powers = powers_at(places, x, peak)
         for place, power in zip(places, powers, strict=True):
             if ahead is not None:
                 for cells in filter(None, (x, out)):
                     cells.prefetch(place, ahead)
             if out:
                 out.write(place, power)
+        if skips:
+            powers = [select(skips(place), 0, power) for place, power in zip(places, powers, strict=True)]
         return [[total + power] for (total,), power in zip(sums, powers, strict=True)]
 
     return peak, line.sums(1, terms, registers=4)[0]
