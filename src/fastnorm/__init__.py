@@ -4,9 +4,10 @@ from fastnorm import reference as reference
 from fastnorm._ops.attention.api import attention, rope
 from fastnorm._ops.conv.api import conv3d, conv3d_backward, conv_transpose3d, conv_transpose3d_backward
 from fastnorm._ops.dropout.api import dropout, dropout_backward, pack_mask, unpack_mask
-from fastnorm._ops.elementwise.api import gelu, silu, swiglu
-from fastnorm._ops.gemm.api import linear, matmul, matmul_backward
+from fastnorm._ops.elementwise.api import erf, gelu, gelu_backward, silu, silu_backward, swiglu, swiglu_backward
+from fastnorm._ops.gemm.api import linear, linear_backward, matmul, matmul_backward
 from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_weight
+from fastnorm._ops.loss.api import cross_entropy, cross_entropy_backward
 from fastnorm._ops.njit import api as _njit  # noqa: F401
 from fastnorm._ops.norm.api import (
     add_layer_norm,
@@ -20,7 +21,7 @@ from fastnorm._ops.norm.api import (
     rms_norm_backward,
 )
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
-from fastnorm._ops.softmax.api import softmax
+from fastnorm._ops.softmax.api import softmax, softmax_backward
 from fastnorm._ops.warmup import warmup
 from fastnorm._runtime.config import VERSION as _VERSION
 from fastnorm._runtime.config import show_config
@@ -38,16 +39,21 @@ __all__ = [
     "conv3d_backward",
     "conv_transpose3d",
     "conv_transpose3d_backward",
+    "cross_entropy",
+    "cross_entropy_backward",
     "deep_norm",
     "deep_norm_backward",
     "dropout",
     "dropout_backward",
+    "erf",
     "gelu",
+    "gelu_backward",
     "get_num_threads",
     "group_norm",
     "layer_norm",
     "layer_norm_backward",
     "linear",
+    "linear_backward",
     "matmul",
     "matmul_backward",
     "mean",
@@ -61,10 +67,13 @@ __all__ = [
     "set_num_threads",
     "show_config",
     "silu",
+    "silu_backward",
     "softmax",
+    "softmax_backward",
     "sum",
     "sum_backward",
     "swiglu",
+    "swiglu_backward",
     "unpack_mask",
     "warmup",
 ]

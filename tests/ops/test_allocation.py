@@ -68,6 +68,9 @@ STREAMING = {
     "mean_backward": lambda x: fn.mean_backward(x[0], x.shape, 0),
     "broadcast_to_backward": lambda x: fn.broadcast_to_backward(x, x.shape[1:]),
     "softmax": fn.softmax,
+    "softmax_backward": lambda x: fn.softmax_backward(x, x),
+    "cross_entropy": lambda x: fn.cross_entropy(x, np.zeros(len(x), int)),
+    "cross_entropy_backward": lambda x: fn.cross_entropy_backward(1.0, x, np.zeros(len(x), int)),
     "rope": lambda x: fn.rope(x, x[0, ::2], x[0, 1::2]),
 }
 
@@ -108,6 +111,11 @@ def test_out_needs_no_temporary():
     x, out = zeros((4096, 1000)), zeros((4096, 1000))
     for function in fn.layer_norm, fn.softmax, fn.silu:
         assert extra_bytes(function, x, out=out) + out.nbytes < x.nbytes / 5
+
+
+def test_the_gradient_of_a_loss_overwrites_its_logits():
+    x = zeros((4096, 1000))
+    assert extra_bytes(fn.cross_entropy_backward, 1.0, x, np.zeros(len(x), int), out=x) + x.nbytes < x.nbytes / 5
 
 
 @each_layout

@@ -178,6 +178,35 @@ def inference_rows():
     )
 
 
+def training_rows():
+    x, dy = ones(4, 6), ({"dy": ones(4, 5)}, ValueError)
+    yield from refusals("gelu_backward", {"dy": x, "x": x}, dy, ({"approximate": "sigmoid"}, ValueError))
+    yield from refusals("silu_backward", {"dy": x, "x": x}, dy)
+    yield from refusals("swiglu_backward", {"dy": x, "gate": x, "up": x}, dy, ({"up": ones(6)}, ValueError))
+    yield from refusals("softmax_backward", {"dy": x, "y": x}, dy, ({"axis": 2}, AxisError))
+    yield from refusals(
+        "linear_backward",
+        {"dy": x, "x": ones(4, 3), "weight": ones(6, 3)},
+        dy,
+        ({"x": ones(4, 2)}, ValueError),
+        ({"x": ones()}, ValueError),
+        ({"weight": ones(3)}, ValueError),
+        ({"needs": (True, True)}, ValueError),
+    )
+    valid = {"logits": x, "targets": np.array([0, 5, -100, 2])}
+    faults = [
+        *(({"targets": np.array([0, 1, 2, target])}, ValueError) for target in (-1, 6, 2**32, -(2**63))),
+        ({"targets": np.uint64([0, 1, 2, 2**64 - 100])}, ValueError),
+        *(({"targets": np.zeros(shape, int)}, ValueError) for shape in [(), (3,), (4, 1)]),
+        *(({"targets": np.zeros(4, dtype)}, TypeError) for dtype in (f32, bool)),
+        ({"logits": ones()}, ValueError),
+        ({"ignore_index": 2**70}, ValueError),
+        ({"ignore_index": -100.0}, TypeError),
+    ]
+    yield from refusals("cross_entropy", valid, *faults)
+    yield from refusals("cross_entropy_backward", valid | {"dy": ones(4)}, *faults, dy)
+
+
 def call(op, arguments):
     keywords = dict(arguments)
     positional = [keywords.pop(name) for name in "ab"] if op == "matmul" else []
@@ -186,7 +215,15 @@ def call(op, arguments):
 
 @pytest.mark.parametrize(
     ("op", "valid", "change", "error", "pattern"),
-    [*norm_rows(), *product_rows(), *convolution_rows(), *dropout_rows(), *reduction_rows(), *inference_rows()],
+    [
+        *norm_rows(),
+        *product_rows(),
+        *convolution_rows(),
+        *dropout_rows(),
+        *reduction_rows(),
+        *inference_rows(),
+        *training_rows(),
+    ],
 )
 def test_refusal(op, valid, change, error, pattern):
     results = as_tuple(call(op, valid))[: 1 if op == "dropout" else None]

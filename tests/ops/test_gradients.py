@@ -56,6 +56,31 @@ def test_convolutions(rng, name):
         check_with_bias(rng, name, [a.shape for a in arrays], **options)
 
 
+def test_linear(rng):
+    check_with_bias(rng, "linear", [(3, 100, 19), (23, 19), (23,)])
+
+
+@pytest.mark.parametrize(("name", "options"), [("gelu", {}), ("gelu", {"approximate": "tanh"}), ("silu", {})])
+def test_activations(rng, name, options):
+    forward, backward = (partial(getattr(fn, op), **options) for op in (name, f"{name}_backward"))
+    check(rng, forward, lambda dy, x: [backward(dy, x)], [(5, 19)])
+
+
+def test_swiglu(rng):
+    check(rng, fn.swiglu, fn.swiglu_backward, [(5, 19), (5, 19)])
+
+
+@pytest.mark.parametrize("axis", [-1, 1, (0, 2)])
+def test_softmax(rng, axis):
+    forward = partial(fn.softmax, axis=axis)
+    check(rng, forward, lambda dy, x: [fn.softmax_backward(dy, forward(x), axis)], [(3, 4, 19)])
+
+
+def test_cross_entropy(rng):
+    forward = partial(fn.cross_entropy, targets=[[0, 18, -100], [7, 7, 3]])
+    check(rng, forward, lambda dy, x: [fn.cross_entropy_backward(dy, x, **forward.keywords)], [(2, 3, 19)])
+
+
 def test_dropout(rng):
     mask = fn.dropout(np.ones((5, 19)), 0.2, rng=3)[1]
     check(rng, lambda x: fn.dropout(x, 0.2, rng=3)[0], lambda dy, x: [fn.dropout_backward(dy, mask, 1.25)], [(5, 19)])

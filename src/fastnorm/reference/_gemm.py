@@ -9,7 +9,7 @@ from fastnorm.reference._common import Array, affine, quiet, transposed, wide
 from fastnorm.reference._elementwise import gelu, silu
 from fastnorm.reference._reduce import broadcast_to_backward
 
-__all__ = ["linear", "matmul", "matmul_backward"]
+__all__ = ["linear", "linear_backward", "matmul", "matmul_backward"]
 
 
 class _Packed(Protocol):
@@ -56,3 +56,11 @@ def linear(
     elif activation is not None:
         y = gelu(y, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
     return y if residual is None else y + wide(residual)
+
+
+@quiet
+def linear_backward(dy: ArrayLike, x: ArrayLike, weight: ArrayLike) -> tuple[Array, Array, Array]:
+    """``(dx, dweight, dbias)`` of ``x @ weight.T + bias``."""
+    dy = wide(dy)
+    rows = tuple(range(dy.ndim - 1))
+    return dy @ wide(weight), np.tensordot(dy, wide(x), (rows, rows)), dy.sum(rows)

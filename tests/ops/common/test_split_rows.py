@@ -10,6 +10,7 @@ from fastnorm._ops.common.line_plan import Layout
 from fastnorm._plan import recipes
 
 LENGTH = 310_003
+TARGETS = [0, LENGTH - 1, 8192, -100, 5, 99_999]
 CALLS = {
     "layer_norm": lambda x, other: fn.layer_norm(x, other[0], return_stats=True, eps=0),
     "rms_norm": lambda x, other: fn.rms_norm(x, eps=0),
@@ -19,6 +20,9 @@ CALLS = {
     "layer_norm_backward": lambda x, other: fn.layer_norm_backward(other, x, out=(x, None, None)),
     "deep_norm_backward": lambda x, other: fn.deep_norm_backward(other, x, other, alpha=1.5),
     "softmax": lambda x, other: fn.softmax(x),
+    "softmax_backward": lambda x, other: fn.softmax_backward(x, other, out=x),
+    "cross_entropy": lambda x, other: fn.cross_entropy(x, TARGETS),
+    "cross_entropy_backward": lambda x, other: fn.cross_entropy_backward(other[:, 0], x, TARGETS, out=x),
     "deep_norm in place": lambda x, other: fn.deep_norm(x, other, alpha=1.5, out=x),
     "softmax in place": lambda x, other: fn.softmax(x, out=x),
 }

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from fastnorm._ops.gemm.linear_backward_plan import plan_linear_backward
 from fastnorm._ops.gemm.linear_plan import plan_linear
 from fastnorm._ops.gemm.matmul_plan import plan_matmul, plan_matmul_backward
 from fastnorm._ops.gemm.packed_weight import PackedWeight
@@ -13,12 +14,13 @@ from fastnorm._plan.arguments import ArrayLike, Outs, needs_of, outs_of, plain_a
 from fastnorm._plan.drop_in import for_numpy, has_own_meaning
 from fastnorm._plan.operation import operation
 
-_BOTH, _AS_GIVEN = (True, True), (False, False)
+_BOTH, _ALL, _AS_GIVEN = (True, True), (True, True, True), (False, False)
 
 
 _forward = operation(plan_matmul)
 _backward = operation(plan_matmul_backward)
 _linear = operation(plan_linear)
+_linear_backward = operation(plan_linear_backward)
 
 
 def _numpy_operand(name: str, operand: ArrayLike, transpose: bool) -> Any:
@@ -156,3 +158,38 @@ def linear(
     if isinstance(weight, PackedWeight):
         return _linear((weight._features, activation), x, weight._panels, bias, residual, out)
     return _linear((None, activation), x, weight, bias, residual, out)
+
+
+def linear_backward(
+    dy: ArrayLike, x: ArrayLike, weight: ArrayLike, *, needs: Sequence[bool] = _ALL, out: Outs = None
+) -> tuple[Any, Any, Any]:
+    """Return the gradients of ``x @ weight.T + bias``. That of the bias is summed on the way to the weight's.
+
+    Parameters
+    ----------
+    dy : array_like
+        The result's gradient, of shape ``(..., out_features)``.
+    x : array_like
+        Of shape ``(..., in_features)``.
+    weight : array_like
+        Of shape ``(out_features, in_features)``, and not packed.
+    needs : sequence of bool
+        Which gradients to compute; the others are None.
+    out : tuple of ndarray or None, optional
+        Receive the gradients; None means "allocate".
+
+    Returns
+    -------
+    dx, dweight : ndarray
+        Each of its input's shape and type.
+    dbias : ndarray
+        Of shape ``(out_features,)`` and the weight's type.
+
+    Examples
+    --------
+    >>> fn.linear_backward([[1.0], [2.0]], [[1.0, 0.0], [0.0, 1.0]], [[3.0, 4.0]])[1:]
+    (array([[1., 2.]]), array([3.]))
+    """
+    if isinstance(weight, PackedWeight):
+        raise TypeError("weight is a PackedWeight, expected a plain array such as its unpack() gives")
+    return _linear_backward((needs if needs is _ALL else needs_of(needs, 3),), dy, x, weight, *outs_of(out, 3))

@@ -16,9 +16,22 @@ from fastnorm._ops.gemm.pairs import pair_left, pair_right
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
-from fastnorm._simd.memory import Pointer, padded
+from fastnorm._simd.memory import Pointer, padded, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import Bool, Int, Value, Var, as_value, ceil_div, minimum, round_up, select, unravel
+from fastnorm._simd.value import (
+    F64,
+    Bool,
+    Int,
+    Value,
+    Var,
+    as_value,
+    ceil_div,
+    constant,
+    minimum,
+    round_up,
+    select,
+    unravel,
+)
 
 STRIP = tuning.Gemm.STRIP_TILES * tile.ROWS
 
@@ -55,6 +68,7 @@ class Gemm(NamedTuple):
     looks_ahead: Int  # a whole block, in panels
     epilogue: Epilogue | None
     in_pairs: bool  # of bfloat16; both operands are then packed
+    a_sums: Pointer  # null, or float64 (part, row): the sums along the depth of an `a` whose columns are contiguous
 
     def scratch(self) -> list[Buffer]:
         """The packed a, the packed b, and the sums of a 16-bit output."""
@@ -82,6 +96,8 @@ class _Slice(NamedTuple):
     row: Value  # of the whole output
     column: Value
     next_block: Value  # from this block of a packed b to the next; 0 if that is not to be prefetched
+    a_sums: Pointer  # of its rows; null unless it is the one among their blocks that makes them
+    is_first: Value
 
 
 class _Unit(NamedTuple):
@@ -136,6 +152,8 @@ def _slices(job: Gemm, start: Value, stop: Value, narrow_sums: Pointer) -> Itera
                 row=unit.item * job.rows + unit.i,
                 column=unit.j,
                 next_block=job.looks_ahead * select(at == end - 1, to_next_columns, job.block_depth * b_stride),
+                a_sums=(job.a_sums + (unit.part * job.rows + unit.i)).only_if(job.a_sums.present & (unit.j == 0)),
+                is_first=at == first,
             )
 
 
@@ -147,6 +165,17 @@ def _finish_rows(job: Gemm, work: _Slice, first: Int, rows: Int) -> None:
         with when(work.is_last & unfinished):
             out = Block(job.out, job.columns).at(work.row + first, work.column)
             finish(work.sums.at(first), rows, work.columns, out, job.epilogue, work.row + first, work.column)
+
+
+def _sum_rows(work: _Slice, first: Int, rows: Int) -> None:
+    """Add up a strip of `a`, which this also brings into the cache. A row's order of terms ignores the blocks."""
+    wide = work.sums.data.element
+    with when(work.a_sums.present, likely=False):
+        for span in spans(rows, 2 * wide.lanes, start=first):
+            chain = Var(constant(0, wide.kind, span.lanes))
+            for k in loop(work.depth):
+                chain += work.a.at(0, k).data[span].to(wide.kind)
+            work.a_sums[span] = select(work.is_first, 0, work.a_sums[span]) + chain.to(F64)
 
 
 def _left(job: Gemm, a: View, rows: Int, depth: Int, buffer: Pointer) -> Left:
@@ -199,6 +228,7 @@ def multiply_blocks(
         for b in _rights(job, work, b_buffer):
             b = pair_right(b, work.columns, work.depth) if job.in_pairs else b
             for i, rows in blocks(0, work.rows, STRIP):
+                _sum_rows(work, i, rows)
                 a = _left(job, work.a.at(i), rows, work.depth, a_buffer)
                 a, depth = (
                     (pair_left(a, rows, work.depth), ceil_div(work.depth, 2)) if job.in_pairs else (a, work.depth)

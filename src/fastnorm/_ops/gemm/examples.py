@@ -72,12 +72,33 @@ def _linear_paths() -> Iterator[Example]:
     yield Example("linear", "mixed types packed", x, weight.through(fastnorm.pack_weight), batch=[0], **mixed)
 
 
+def _linear_gradients() -> Iterator[Example]:
+    layers = {  # rows, inputs, outputs
+        "small": ((3, 5), 17, 19),
+        "one row": ((), 67, 83),
+        "one input": ((67,), 1, 83),
+        "blocked": ((301,), 19, 67),
+        "large": ((3, 101), 275, 203),
+        "large split": ((4501,), 35, 53),
+    }
+    for name, (rows, k, n) in layers.items():
+        yield Example("linear_backward", name, data(*rows, n), data(*rows, k), weights(n, k))
+    # Either product may be small, blocked or made of dot products, and a narrow one swaps its factors.
+    for m, k, n in (2, 20, 300), (300, 2, 2), (2, 1, 300), (16, 1, 300), (4, 1, 4):
+        for dy in data(m, n), data(m, n).through(np.asfortranarray):
+            yield WarmUpOnly("linear_backward", "by rows", dy, data(m, k), weights(n, k))
+            x, weight = (array.through(np.asfortranarray) for array in (data(m, k), weights(n, k)))
+            yield WarmUpOnly("linear_backward", "by columns", dy, x, weight)
+
+
 def _demos() -> Iterator[Demo]:
     title, a, b = "12 x (256 x 64 @ 64 x 256)", data(12, 256, 64), weights(12, 64, 256)
     yield Demo("matmul", title, a, b, numpy=np.matmul)
     yield Demo("matmul_backward", title, promoted(12, 256, 256), a, b, numpy=lambda dy, a, b: (dy @ b.mT, a.mT @ dy))
     layer = data(16, 768), weights(3072, 768).through(fastnorm.pack_weight), weights(3072)
     yield Demo("linear", "16 x 768 to 3072, packed", *layer, numpy=lambda x, weight, bias: x @ weight.T + bias)
+    layer = data(256, 768), data(256, 384), weights(768, 384)
+    yield Demo("linear_backward", "256 x 384 to 768", *layer, numpy=lambda dy, x, w: (dy @ w, dy.T @ x, dy.sum(0)))
 
 
-EXAMPLES = [*_matmul_paths(), *_matmul_variants(), *_linear_paths(), *_demos()]
+EXAMPLES = [*_matmul_paths(), *_matmul_variants(), *_linear_paths(), *_linear_gradients(), *_demos()]

@@ -47,19 +47,24 @@ def plan_matmul(
     return y
 
 
+def gradient_product(plan: Plan, factors: Factors, result: Operand, a_sums: Operand | None = None) -> None:
+    """`gemm` into a result of any layout and type, computed in the widest of the three types."""
+    element = _promoted(factors.a.element, factors.b.element, result.element)
+    if element.kind == result.element.kind:
+        gemm(plan, factors, dense(plan, result), a_sums=a_sums)
+    else:
+        exact = plan.temporary(result.shape, element)
+        gemm(plan, factors, exact, a_sums=a_sums)
+        copy(plan, exact, result)
+
+
 def _product_summed_to(plan: Plan, left: Operand, right: Operand, batch: Shape, stack: Shape, result: Operand) -> None:
     """result = left @ right, with the batch axes that `stack` broadcasts along summed inside the product."""
     stack = (1,) * (len(batch) - len(stack)) + stack
     kept = [axis for axis, size in enumerate(stack) if size != 1]
     order = [*kept, *(axis for axis in range(len(batch)) if axis not in kept), -2, -1]
     factors = Factors(_stacked(left, batch).transpose(order), _stacked(right, batch).transpose(order), len(kept))
-    element = _promoted(left.element, right.element, result.element)
-    if element.kind == result.element.kind:
-        gemm(plan, factors, dense(plan, result))
-    else:
-        exact = plan.temporary(result.shape, element)
-        gemm(plan, factors, exact)
-        copy(plan, exact, result)
+    gradient_product(plan, factors, result)
 
 
 def plan_matmul_backward(

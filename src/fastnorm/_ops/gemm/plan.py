@@ -11,16 +11,22 @@ from fastnorm._ops.gemm import driver
 from fastnorm._ops.gemm.driver import STRIP, Gemm, SmallGemms
 from fastnorm._ops.gemm.route_plan import Factors, block_of, prefers_dots, route_of
 from fastnorm._ops.gemm.tile import Items, Left, Right
-from fastnorm._plan.operand import Operand, merge_axes
+from fastnorm._ops.reduce.sum_plan import sum_into
+from fastnorm._plan.operand import Operand, absent, merge_axes
 from fastnorm._plan.plan import Plan, memory_cycles
 from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import target, tuning
-from fastnorm._simd.element import Element
+from fastnorm._simd.element import FLOAT64, Element
 from fastnorm._simd.value import ceil_div, round_up
 
 
-def gemm(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None = None) -> None:
-    """out = a @ b, summed over the terms. `out` is contiguous."""
+def gemm(
+    plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None = None, a_sums: Operand | None = None
+) -> None:
+    """out = a @ b, summed over the terms, and for one item, a_sums = the sum of each row of a. Both are contiguous."""
+    if a_sums and not _sums_in_passing(factors, out):
+        sum_into(plan, factors.a.swap_last(), range(factors.a.ndim - 1), a_sums)
+        a_sums = None
     if out.size == 0:
         return
     if factors.a.size == 0:
@@ -38,7 +44,15 @@ def gemm(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None =
     if not epilogue and _is_small(factors, out.element):
         _multiply_small(plan, factors, out, cycles)
     else:
-        _multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles)
+        _multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles, a_sums)
+
+
+def _sums_in_passing(factors: Factors, out: Operand) -> bool:
+    """Whether the product goes by blocks, with vectors that can run down the columns of a."""
+    if factors.a.size == 0 or factors.sizes[2] < out.element.lanes:
+        return False
+    factors = _simplified(factors, may_transpose=False)
+    return factors.a.strides[-2] == 1 and not prefers_dots(factors, out.element) and not _is_small(factors, out.element)
 
 
 def _simplified(factors: Factors, may_transpose: bool) -> Factors:
@@ -96,7 +110,9 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(driver.multiply_small, job, factors.items, cycles)
 
 
-def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int) -> None:
+def _multiply_blocks(
+    plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int, a_sums: Operand | None
+) -> None:
     (rows, depth, columns), wide = factors.sizes, out.element.wide
     route = route_of(factors, out.element)
     if route.kernel is driver.multiply_by_dots and factors.a.strides[-1] != 1:
@@ -129,6 +145,7 @@ def _multiply_blocks(plan: Plan, factors: Factors, out: Operand, epilogue: Epilo
         looks_ahead=flag(route.looks_ahead),
         epilogue=epilogue,
         in_pairs=route.in_pairs,
+        a_sums=split.partials(a_sums, FLOAT64).data if a_sums else absent(FLOAT64),
     )
     plan.run(route.kernel, job, others * ceil_div(rows, block_rows) * ceil_div(columns, block_columns), cycles)
     split.merge()
