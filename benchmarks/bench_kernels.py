@@ -52,11 +52,15 @@ class Matmul(_Family):
 
 
 class Linear(_Family):
-    """Layers on packed weights."""
+    """Layers on packed weights, and their gradients."""
 
 
 class Conv(_Family):
     """Both convolutions and their gradients."""
+
+
+class Training(_Family):
+    """The loss, and the gradients of the activations and of softmax."""
 
 
 class Inference(_Family):

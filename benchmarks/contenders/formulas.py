@@ -88,9 +88,17 @@ def linear(
     return y if activation is None else silu(xp, y) + residual
 
 
+def linear_backward(xp: Any, dy: Array, x: Array, weight: Array) -> Array:
+    return dy @ weight, dy.T @ x, dy.sum(0)
+
+
 def softmax(xp: Any, x: Array) -> Array:
     powers = xp.exp(x - x.max(-1, keepdims=True))
     return powers * (1 / powers.sum(-1, keepdims=True))
+
+
+def softmax_backward(xp: Any, dy: Array, y: Array) -> Array:
+    return y * (dy - (dy * y).sum(-1, keepdims=True))
 
 
 def silu(xp: Any, x: Array) -> Array:
@@ -99,6 +107,13 @@ def silu(xp: Any, x: Array) -> Array:
 
 def swiglu(xp: Any, gate: Array, up: Array) -> Array:
     return silu(xp, gate) * up
+
+
+def swiglu_backward(xp: Any, dy: Array, gate: Array, up: Array) -> Array:
+    wide = _widen(gate)
+    sigmoid = 1 / (1 + xp.exp(-wide))
+    gated = _widen(dy) * sigmoid
+    return _narrow(gated * _widen(up) * (1 + wide * (1 - sigmoid)), gate), _narrow(gated * wide, up)
 
 
 def rope(xp: Any, x: Array, cos: Array, sin: Array) -> Array:

@@ -105,6 +105,15 @@ def linear(
     return product if activation is None else lambda: functional.silu(product(), inplace=True).add_(addend)
 
 
+def linear_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> Call:
+    return _autograd(functional.linear, dy, x, weight, np.zeros(len(weight), weight.dtype))
+
+
+def cross_entropy_backward(dy: np.ndarray, logits: np.ndarray, targets: np.ndarray) -> Call:
+    """Start from the log-probabilities that autograd has saved, which fastnorm computes again."""
+    return _autograd(functional.cross_entropy, dy, logits, target=_tensor(targets), reduction="none")
+
+
 layer_norm = _on_tensors(_layer_norm)
 rms_norm = _on_tensors(_rms_norm)
 deep_norm = _on_tensors(_deep_norm)
@@ -128,6 +137,11 @@ softmax = _on_tensors(partial(torch.softmax, dim=-1))
 gelu = _on_tensors(functional.gelu)
 silu = _on_tensors(functional.silu)
 swiglu = _on_tensors(lambda gate, up: functional.silu(gate).mul_(up))
+erf = _on_tensors(torch.erf)
+gelu_backward = _on_tensors(torch.ops.aten.gelu_backward.default)
+swiglu_backward = partial(_autograd, lambda gate, up: functional.silu(gate) * up)
+softmax_backward = _on_tensors(lambda dy, y: torch.ops.aten._softmax_backward_data.default(dy, y, -1, y.dtype))
+cross_entropy = _on_tensors(partial(functional.cross_entropy, reduction="none"))
 rope = _on_tensors(partial(formulas.rope, torch))
 attention = _on_tensors(_attention)
 

@@ -1,7 +1,8 @@
 """The example models and their peers, as calls to time."""
 
 import importlib.util
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from .timing import Call, interleave, keep_freed_memory
 LIBRARIES = (OURS, "numpy", "torch", "onnxruntime")
 MINILM_GRAPH = "Xenova/all-MiniLM-L6-v2"
 DECODED_TOKENS = 32
+COMPARED_LOSSES = 20
 
 
 class Model(NamedTuple):
@@ -25,6 +27,7 @@ class Model(NamedTuple):
     title: str
     build: Callable[[str], Call]
     tolerances: dict[str, float]
+    outcome: Callable[[str], np.ndarray] | None = None  # what to compare, if not the timed call's result
 
 
 def _example(name: str) -> ModuleType:
@@ -87,12 +90,38 @@ def _unet(library: str) -> Call:
     return contest.contender(library).unet_stage(*example.seeded())
 
 
+def _gpt(library: str) -> tuple[Any, Iterator[Any], Callable[..., Iterator[float]]]:
+    """Return the untrained model, its batches and its training loop."""
+    example = _example("train_gpt")
+    tokens, vocabulary = example.encode((Path(__file__).parents[2] / "LICENSE").read_text(encoding="utf-8"))
+    weights, batches = example.initial_weights(vocabulary), example.batches(tokens)
+    if library == OURS:
+        return example.GPT(weights), batches, example.train
+    contest.contender(library)  # skips the model if PyTorch is missing
+    from ..contenders import torch_gpt
+
+    train = partial(torch_gpt.train, rate=example.RATE, betas=example.BETAS, eps=example.EPS)
+    return torch_gpt.GPT(weights, example.HEADS), batches, train
+
+
+def _gpt_passes(library: str) -> Call:
+    model, batches, _ = _gpt(library)
+    batch = next(batches)
+    return lambda: (model.forward(*batch), model.backward(*batch))
+
+
+def _gpt_losses(library: str) -> np.ndarray:
+    model, batches, train = _gpt(library)
+    return np.array(list(itertools.islice(train(model, batches), COMPARED_LOSSES)))
+
+
 _MINILM_TOLERANCES = {"onnxruntime": 1e-3, "numpy": 1e-4}
 MODELS = {
     "minilm-1x13": Model("MiniLM, 1 x 13 tokens", partial(_minilm, 1, 13), _MINILM_TOLERANCES),
     "minilm-16x64": Model("MiniLM, 16 x 64 tokens", partial(_minilm, 16, 64), _MINILM_TOLERANCES),
     "smollm": Model(f"SmolLM2-135M, decoding {DECODED_TOKENS} tokens", _smollm, {"numpy": 0}),
     "unet3d": Model("3-D U-Net stage", _unet, {"torch": 1e-3, "onnxruntime": 1e-3}),
+    "train_gpt": Model("Character GPT, forward and backward", _gpt_passes, {"torch": 1e-3}, _gpt_losses),
 }
 
 
@@ -100,9 +129,12 @@ def measure(model: Model, rounds: int) -> tuple[dict[str, float], float]:
     """Return each library's time and the largest difference from a peer, or raise `NotImplementedError` to skip."""
     keep_freed_memory()
     calls = {library: model.build(library) for library in (*model.tolerances, OURS)}
-    ours, differences = calls[OURS](), []
+    results = {library: call() for library, call in calls.items()}  # which also warms each up
+    if model.outcome:
+        results = {library: model.outcome(library) for library in calls}
+    ours, differences = results[OURS], []
     for peer, tolerance in model.tolerances.items():
-        (theirs,) = map(contest.as_float64, contest.parts(calls[peer]()))
+        (theirs,) = map(contest.as_float64, contest.parts(results[peer]))
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=f"{model.title} against {peer}")
         differences.append(np.abs(ours - theirs).max())
     return interleave(calls, rounds), max(differences)

@@ -25,6 +25,9 @@ _ARGUMENTS = {
     "add_layer_norm": "xxww",
     "add_rms_norm": "xxw",
     "swiglu": "xx",
+    "swiglu_backward": "xxx",
+    "gelu_backward": "xx",
+    "softmax_backward": "xx",
 }
 
 
@@ -123,6 +126,22 @@ def linear(weight_dtype: str, m: int, k: int, n: int, *, fused: bool = False) ->
     args = (Operand((m, k), "f32"), Operand((n, k), weight_dtype, deviation=k**-0.5), Operand((n,), "f32"))
     options = {"activation": "silu", "residual": Operand((m, n), "f32")} if fused else {}
     return Workload("linear", "f32", size, args, options, 2 * m * k * n)
+
+
+def linear_backward(dtype: str, m: int, k: int, n: int) -> Workload:
+    """Describe all three gradients of a layer of k inputs and n outputs."""
+    args = tuple(Operand(shape, dtype) for shape in ((m, n), (m, k), (n, k)))
+    return Workload("linear_backward", dtype, f"{m}x{k} to {n}", args, flops=4 * m * k * n)
+
+
+def cross_entropy(dtype: str, rows: int, classes: int, *, backward: bool = False) -> Workload:
+    """Describe the losses of some rows, or their gradient."""
+    args = (
+        Operand((rows,), dtype),
+        Operand((rows, classes), dtype),
+        np.random.default_rng(0).integers(classes, size=rows),
+    )
+    return Workload("cross_entropy" + "_backward" * backward, dtype, _label((rows, classes)), args[not backward :])
 
 
 def convolution(op: str, dtype: str, shape: Shape, channels: int, kernel: int, **options: int) -> Workload:

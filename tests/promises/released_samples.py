@@ -87,9 +87,10 @@ def _bare_signature(name):
 
 
 def _interface():
+    from fastnorm._demo import CASES
+
     import fastnorm.onnx
     import fastnorm.torch
-    from fastnorm._demo import CASES
     from fastnorm._ops.warmup import _CALLS
 
     twins = [name for name in fastnorm.__all__ if hasattr(fastnorm.reference, name)]
