@@ -3,19 +3,18 @@
 import contextlib
 import itertools
 import math
-import multiprocessing
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from calls import CALLS, FAMILY_OF, FLOAT32, OPERATIONS
+from calls import CALLS, FLOAT32, OPERATIONS
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
 from numba.core import event
-from processes import TIMEOUT, needs_linux, run_alone
+from processes import run_alone
 
 import fastnorm
-from fastnorm._ops.families import FAMILIES
+from fastnorm._plan import plan, recipes
+from fastnorm._runtime import jit
 
 TWO_THREADS = {"FASTNORM_NUM_THREADS": 2}
 OTHER_SHAPES = 40  # for each operation
@@ -58,63 +57,75 @@ def in_other_shapes(calls, dtypes):
     raise AssertionError(f"only {accepted} other shapes suit {calls[0].op}")
 
 
-def late_operations(ops, dtypes):
+def exercise(op, dtypes):
+    calls = [call for call in CALLS if call.op == op and (len(dtypes) > 1 or not call.is_mixed)]
+    for call in calls:
+        in_every_layout(call, dtypes)
+    in_other_shapes([call for call in calls if not call.is_large and not call.is_mixed], dtypes)
+
+
+def late_operations(ops):
     """Return those that compiled a kernel, or read one from the cache: in an empty cache they would compile."""
     opened = []
     sys.addaudithook(lambda name, args: name == "open" and str(args[0]).endswith(".kernel") and opened.append(args[0]))
     late = []
     for op in ops:
-        calls = [call for call in CALLS if call.op == op and (len(dtypes) > 1 or not call.is_mixed)]
         opened.clear()
-        with event.install_recorder("numba:compile") as recorder:
-            for call in calls:
-                in_every_layout(call, dtypes)
-            in_other_shapes([call for call in calls if not call.is_large and not call.is_mixed], dtypes)
+        with event.install_recorder("numba:run_pass") as recorder:
+            exercise(op, ["float32"])
         if opened or recorder.buffer:
-            late.append(" ".join([op, *(Path(path).name for path in opened)]))
+            late.append(op)
     return late
 
 
 def without_warmup():
-    print(late_operations(["silu"], ["float32"]))
+    print(late_operations(["silu"]))
 
 
 def test_a_late_kernel_is_detected():
     for _ in ("perhaps compiled", "loaded"):
-        assert run_alone(without_warmup).startswith("['silu")
+        assert run_alone(without_warmup) == "['silu']\n"
 
 
 def with_the_defaults():
     fastnorm.warmup()
-    print(late_operations(OPERATIONS, ["float32"]))
+    print(late_operations(OPERATIONS))
 
 
 def test_the_default_covers_every_operation_in_float32():
     assert run_alone(with_the_defaults, env=TWO_THREADS) == "[]\n"
 
 
-def with_one_name(op):
+@pytest.fixture
+def planned(monkeypatch):
+    """The variants that plans ask for. None is compiled, since the mixtures of types would take minutes."""
+    variants = set()
+    idle = jit.entry_point("idle", "", lambda: lambda words, bases, start, stop, scratch: 0)
+
+    def record(kernel, form):
+        variants.add(f"{kernel.__module__}.{kernel.__name__} {form}")
+        return idle
+
+    monkeypatch.setattr(plan, "kernel_address", record)
+    recipes.forget()
+    with fastnorm.num_threads(2):
+        yield variants
+    recipes.forget()
+
+
+@pytest.mark.parametrize("op", OPERATIONS)
+def test_a_name_covers_its_operation_in_the_types_given_and_their_mixtures(planned, op):
     dtypes = ["float32", "bfloat16"]
     fastnorm.warmup([op], dtypes)
-    return late_operations([op], dtypes)
-
-
-def with_each_name(family):
-    # Each name gets a new fork of this cold process, so that none profits from another's kernels.
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        ops = [op for op in OPERATIONS if FAMILY_OF[op] == family]
-        print([name for op in ops for name in pool.apply_async(with_one_name, [op]).get(TIMEOUT)])
-
-
-@needs_linux
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_name_covers_its_operation_in_the_types_given_and_their_mixtures(family):
-    assert run_alone(with_each_name, family, env=TWO_THREADS) == "[]\n"
+    warmed = set(planned)
+    assert warmed
+    exercise(op, dtypes)
+    assert planned - warmed == set()
 
 
 def test_types_may_be_names_or_dtypes():
     fastnorm.warmup(["silu"], ["float32"])
-    with event.install_recorder("numba:compile") as recorder:
+    with event.install_recorder("numba:run_pass") as recorder:
         fastnorm.warmup(["silu"], [np.float32, FLOAT32])
     assert not recorder.buffer
 
