@@ -144,6 +144,7 @@ softmax_backward = _on_tensors(lambda dy, y: torch.ops.aten._softmax_backward_da
 cross_entropy = _on_tensors(partial(functional.cross_entropy, reduction="none"))
 rope = _on_tensors(partial(formulas.rope, torch))
 attention = _on_tensors(_attention)
+attention_backward = partial(_autograd, _attention)
 
 
 def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:

@@ -40,6 +40,7 @@ OptionalMask: TypeAlias = Annotated[Operand | None, Role(_as_mask, is_optional=T
 Indices: TypeAlias = Annotated[Operand, Role(arguments.as_indices)]  # any integers, as contiguous int64
 Sizes: TypeAlias = Annotated[Shape, Role(_as_shape)]  # no array, but a shape that may change from call to call
 Words: TypeAlias = Annotated[Operand, Role(arguments.as_array)]  # made by the operation itself
+OptionalWords: TypeAlias = Annotated[Operand | None, Role(arguments.as_array, is_optional=True)]
 Output: TypeAlias = Annotated[Operand | None, Role(_as_output, is_optional=True, is_written=True)]
 
 
