@@ -11,15 +11,17 @@ from fastnorm._ops.loss.api import cross_entropy, cross_entropy_backward
 from fastnorm._ops.njit import api as _njit  # noqa: F401
 from fastnorm._ops.norm.api import (
     add_layer_norm,
+    add_layer_norm_backward,
     add_rms_norm,
+    add_rms_norm_backward,
     deep_norm,
     deep_norm_backward,
-    group_norm,
     layer_norm,
     layer_norm_backward,
     rms_norm,
     rms_norm_backward,
 )
+from fastnorm._ops.norm.channel_api import batch_norm, batch_norm_backward, group_norm, group_norm_backward
 from fastnorm._ops.reduce.api import broadcast_to, broadcast_to_backward, mean, mean_backward, sum, sum_backward
 from fastnorm._ops.softmax.api import softmax, softmax_backward
 from fastnorm._ops.warmup import warmup
@@ -31,9 +33,13 @@ __version__ = _VERSION
 __all__ = [
     "PackedWeight",
     "add_layer_norm",
+    "add_layer_norm_backward",
     "add_rms_norm",
+    "add_rms_norm_backward",
     "attention",
     "attention_backward",
+    "batch_norm",
+    "batch_norm_backward",
     "broadcast_to",
     "broadcast_to_backward",
     "conv3d",
@@ -51,6 +57,7 @@ __all__ = [
     "gelu_backward",
     "get_num_threads",
     "group_norm",
+    "group_norm_backward",
     "layer_norm",
     "layer_norm_backward",
     "linear",
