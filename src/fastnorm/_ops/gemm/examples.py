@@ -85,7 +85,7 @@ def _linear_gradients() -> Iterator[Example]:
         "large split": ((4501,), 35, 53),
     }
     for name, (rows, k, n) in layers.items():
-        yield Example("linear_backward", name, data(*rows, n), data(*rows, k), weights(n, k))
+        yield Example("linear_backward", name, data(*rows, n), data(*rows, k), weights(n, k), warms=False)
     # Either product may be small, blocked or made of dot products, and a narrow one swaps its factors.
     for m, k, n in (2, 20, 300), (300, 2, 2), (2, 1, 300), (16, 1, 300), (4, 1, 4):
         for dy in data(m, n), data(m, n).through(np.asfortranarray):
