@@ -61,6 +61,7 @@ def norm_rows():
     for op in "add_layer_norm_backward", "add_rms_norm_backward":
         faults = [({name: ones(3, 6)}, ValueError) for name in ("dy", "dsum")]
         yield from refusals(op, {"dy": x, "dsum": x, "total": x}, *shared, *faults, ({"total": None}, TypeError))
+    yield from channel_norm_rows()
 
 
 def channel_norm_rows():

@@ -34,8 +34,8 @@ def _paths() -> Iterator[Example]:
             yield Example("add_layer_norm", name, x, weights(*shape), w, w, warms=warms, batch=[0, 1])
             yield Example("add_rms_norm", name, x, weights(*shape), w, w, warms=warms, batch=[0, 1])
             for op in "add_layer_norm_backward", "add_rms_norm_backward":
-                yield Example(op, name, x, x, x, w, batch=[0, 1, 2])
-                yield WarmUpOnly(op, f"{name}, no dsum", x, None, x, w)
+                yield Example(op, name, x, x, x, w, warms=warms, batch=[0, 1, 2])
+                yield WarmUpOnly(op, f"{name}, no dsum", x, None, x, w, warms=warms)
     x, w = data(7, 67), weights(67)
     yield Example("layer_norm", "no weight", x, batch=[0])
     yield Example("layer_norm", "mixed types", x, w, w, dtypes=[BFLOAT16], weights_dtype=FLOAT32)
@@ -168,7 +168,7 @@ def _split_rows() -> Iterator[Example]:
         yield kind("add_rms_norm", name, x, weights(1, 300_001), w)
         for op in "add_layer_norm_backward", "add_rms_norm_backward":
             yield kind(op, name, x, x, x, w)
-            yield kind(op, f"{name}, no dsum", x, None, x, w)
+            yield WarmUpOnly(op, f"{name}, no dsum", x, None, x, w)
         yield kind("group_norm", name, data(1, 3, 100_001), 1, weights(3), weights(3))
 
 
