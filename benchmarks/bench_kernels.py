@@ -63,6 +63,10 @@ class Training(_Family):
     """The loss, and the gradients of the activations and of softmax."""
 
 
+class Pool(_Family):
+    """Maxima and averages over windows."""
+
+
 class Inference(_Family):
     """The forward-only operations."""
 

@@ -168,6 +168,14 @@ def convolution(op: str, dtype: str, shape: Shape, channels: int, kernel: int, *
     return Workload(op, dtype, size, tuple(Operand(each, dtype) for each in shapes), options, flops)
 
 
+def pool(
+    op: str, dtype: str, shape: Shape, size: int, stride: int, padding: int = 0, *, last: bool = False
+) -> Workload:
+    """Describe pooling, whose result keeps the layout of its input: channels-last with `last`."""
+    args = (Operand(shape, dtype, channels_last=last), size, stride, padding)
+    return Workload(op, dtype, f"{_label(shape)} k{size} s{stride}" + " channels-last" * last, args, {"order": "K"})
+
+
 def group_norm(dtype: str, shape: Shape, groups: int) -> Workload:
     """Describe a group norm with a weight and a bias."""
     channel = Operand(shape[1:2], dtype)

@@ -11,6 +11,7 @@ from .problems import (
     linear,
     linear_backward,
     matmul,
+    pool,
     reshaping,
     rope,
     streaming,
@@ -114,6 +115,11 @@ FAMILIES: dict[str, list[Workload]] = {
         cross_entropy("f32", 256, 49152),
         cross_entropy("f32", 256, 49152, backward=True),
     ],
+    "pool": [
+        pool("max_pool", "f32", (1, 64, 112, 112), 3, 2, 1, last=True),
+        pool("max_pool", "f32", (1, 32, 48, 48, 48), 2, 2),
+        pool("avg_pool", "f32", (8, 128, 28, 28), 2, 2),
+    ],
     "inference": [
         streaming("softmax", "f32", (12, 128, 128)),
         streaming("softmax", "f32", (1, 49152)),
@@ -160,5 +166,6 @@ TYPICAL = {
     "linear": "linear f32 512x384 to 1536",
     "conv": "conv_transpose3d f32 1x64x24x24x24 to 32 k2 s2",
     "training": "gelu_backward f32 512x1536",
+    "pool": "avg_pool f32 8x128x28x28 k2 s2",
     "inference": "attention f32 8x12x64x32 on 12x64 keys",
 }

@@ -1,5 +1,6 @@
 """Twins of the matrix products."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,12 +50,7 @@ def linear(
     """``activation(x @ weight.T + bias) + residual``."""
     y = matmul(x, weight.unpack() if hasattr(weight, "unpack") else weight, transpose_b=True)
     y = affine(y, None, bias, [y.ndim - 1])
-    if activation == "relu":
-        y = np.maximum(y, 0)
-    elif activation == "silu":
-        y = silu(y)
-    elif activation is not None:
-        y = gelu(y, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation])
+    y = activated(y, activation)
     return y if residual is None else y + wide(residual)
 
 
@@ -64,3 +60,16 @@ def linear_backward(dy: ArrayLike, x: ArrayLike, weight: ArrayLike) -> tuple[Arr
     dy = wide(dy)
     rows = tuple(range(dy.ndim - 1))
     return dy @ wide(weight), np.tensordot(dy, wide(x), (rows, rows)), dy.sum(rows)
+
+
+def activated(y: Array, activation: str | None) -> Array:
+    functions: dict[str | None, Callable[[Array], Array]] = {
+        None: lambda y: y,
+        "relu": lambda y: np.maximum(y, 0),
+        "relu6": lambda y: np.clip(y, 0, 6),
+        "leaky_relu": lambda y: np.where(y < 0, 0.01 * y, y),
+        "gelu": gelu,
+        "gelu_tanh": lambda y: gelu(y, approximate="tanh"),
+        "silu": silu,
+    }
+    return functions[activation](y)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fastnorm._ops.common.copy_plan import dense, untransposed
-from fastnorm._ops.common.layout_plan import as_rows, row_cycles, rows_of
+from fastnorm._ops.common.layout_plan import as_rows, in_memory_order, row_cycles, rows_of
 from fastnorm._ops.common.mapping import Formula, Map, map_rows
 from fastnorm._plan.operand import Operand, absent
 from fastnorm._plan.plan import Plan, streams
@@ -26,6 +26,8 @@ def map_elements(
     """
     if result.size == 0:
         return
+    further = [y if isinstance(y, Element) else in_memory_order(result, y)[1] for y in further]
+    result, *sources = in_memory_order(result, *sources)
     sources = [untransposed(plan, source) for source in sources]
     others = tuple(absent(y) if isinstance(y, Element) else dense(plan, y, *sources).data for y in further)
     out, *sources = as_rows(dense(plan, result, *sources), *(source.broadcast_to(result.shape) for source in sources))
