@@ -53,7 +53,7 @@ def test_each_row_is_right_and_has_both_times(capsys, op):
 
 
 def test_only_helpers_have_no_case():
-    assert set(OPERATIONS) - set(DEMOS) == {"broadcast_to", "pack_mask", "pack_weight", "unpack_mask"}
+    assert set(OPERATIONS) - set(DEMOS) == {"broadcast_to", "pack_filter", "pack_mask", "pack_weight", "unpack_mask"}
 
 
 @pytest.mark.parametrize("op", sorted(set(DEMOS) - {"dropout"}))

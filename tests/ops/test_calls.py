@@ -7,7 +7,15 @@ from calls import CALLS, LARGE_CALLS, OPERATIONS
 import fastnorm
 from fastnorm._ops.families import FAMILIES
 
-NOT_OPERATIONS = {"PackedWeight", "get_num_threads", "num_threads", "set_num_threads", "show_config", "warmup"}
+NOT_OPERATIONS = {
+    "PackedFilter",
+    "PackedWeight",
+    "get_num_threads",
+    "num_threads",
+    "set_num_threads",
+    "show_config",
+    "warmup",
+}
 
 
 def test_every_public_operation_has_a_row():
@@ -20,7 +28,7 @@ def test_every_folder_with_examples_is_a_family():
 
 
 def test_every_operation_has_a_twin():
-    assert {op for op in OPERATIONS if not hasattr(fastnorm.reference, op)} == {"pack_weight"}
+    assert {op for op in OPERATIONS if not hasattr(fastnorm.reference, op)} == {"pack_filter", "pack_weight"}
 
 
 def test_every_operation_that_computes_has_a_large_row():
