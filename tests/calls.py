@@ -68,6 +68,7 @@ CALLS = [
     for example in examples_of(family)
     if not isinstance(example, Demo | WarmUpOnly)
 ]
+WARM_UP_CALLS = [Call(family, each) for family in FAMILIES for each in examples_of(family) if type(each) is WarmUpOnly]
 SMALL_CALLS = [call for call in CALLS if not call.is_large]
 LARGE_CALLS = [call for call in CALLS if call.is_large]
 FAMILY_OF = {call.op: call.family for call in CALLS}

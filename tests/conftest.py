@@ -50,7 +50,9 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # tracing a kernel makes garbage, and each collection would walk every test
+    # Tracing a kernel makes many objects, and each collection would walk every test and all that Numba keeps.
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 100)
 
 
 def pytest_addoption(parser):

@@ -42,3 +42,8 @@ def dropout_backward(dy: np.ndarray, keep: np.ndarray, scale: float) -> Call:
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, **options: Any) -> Call:
     return partial(fastnorm.linear, x, fastnorm.pack_weight(weight), bias, **options)
+
+
+def conv2d(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, groups: int = 1, **options: Any) -> Call:
+    packed = fastnorm.pack_filter(weight, groups=groups)
+    return partial(fastnorm.conv2d, x, packed, bias, groups=groups, order="K", **options)

@@ -86,8 +86,10 @@ def _reduce(op: str, x: np.ndarray, axis: tuple[int, ...]) -> Call:
 
 
 def _convolve(op: str, *arrays: np.ndarray, stride: int = 1, padding: int = 0, groups: int = 1, **extra: int) -> Call:
-    attributes: dict[str, Any] = {name: [value] * 3 for name, value in extra.items()}
-    return _single(op, *arrays, strides=[stride] * 3, pads=[padding] * 6, group=groups, **attributes)
+    rank = arrays[0].ndim - 2
+    attributes: dict[str, Any] = {name: [value] * rank for name, value in extra.items()}
+    planar = map(np.ascontiguousarray, arrays)
+    return _single(op, *planar, strides=[stride] * rank, pads=[padding] * 2 * rank, group=groups, **attributes)
 
 
 def _pool(op: str, x: np.ndarray, size: int, stride: int, padding: int, order: str, **attributes: int) -> Call:
@@ -105,7 +107,7 @@ add_rms_norm = partial(_add_norm, "RMSNormalization")
 sum = partial(_reduce, "ReduceSum")
 mean = partial(_reduce, "ReduceMean")
 conv_transpose3d = partial(_convolve, "ConvTranspose")
-conv3d = partial(_convolve, "Conv")
+conv2d = conv3d = partial(_convolve, "Conv")
 softmax = partial(_single, "Softmax")
 gelu = partial(_single, "Gelu")
 

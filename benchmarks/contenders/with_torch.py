@@ -73,8 +73,9 @@ def _add_norm(norm: Callable[..., Tensor], x: Tensor, residual: Tensor, *affine:
 def _convolution_backward(
     transposed: bool, dy: Tensor, x: Tensor, weight: Tensor, stride: int = 1, padding: int = 0
 ) -> Any:
+    strides, paddings, ones, zeros = ([value] * (x.ndim - 2) for value in (stride, padding, 1, 0))
     return torch.ops.aten.convolution_backward.default(
-        dy, x, weight, dy.shape[1:2], [stride] * 3, [padding] * 3, [1] * 3, transposed, [0] * 3, 1, [True] * 3
+        dy, x, weight, dy.shape[1:2], strides, paddings, ones, transposed, zeros, 1, [True] * 3
     )
 
 
@@ -158,8 +159,9 @@ matmul = _native_or_widened(torch.matmul)
 matmul_backward = _native_or_widened(partial(formulas.matmul_backward, torch))
 conv_transpose3d = _native_or_widened(functional.conv_transpose3d)
 conv_transpose3d_backward = _native_or_widened(partial(_convolution_backward, True))
+conv2d = _native_or_widened(functional.conv2d)
 conv3d = _native_or_widened(functional.conv3d)
-conv3d_backward = _native_or_widened(partial(_convolution_backward, False))
+conv2d_backward = conv3d_backward = _native_or_widened(partial(_convolution_backward, False))
 max_pool = _on_tensors(partial(_pool, "max"))
 avg_pool = _on_tensors(partial(_pool, "avg"))
 softmax = _on_tensors(partial(torch.softmax, dim=-1))

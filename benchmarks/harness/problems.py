@@ -149,23 +149,27 @@ def cross_entropy(dtype: str, rows: int, classes: int, *, backward: bool = False
     return Workload("cross_entropy" + "_backward" * backward, dtype, _label((rows, classes)), args[not backward :])
 
 
-def convolution(op: str, dtype: str, shape: Shape, channels: int, kernel: int, **options: int) -> Workload:
-    """Describe either convolution, or its gradients, from `shape` to `channels` with a cubic kernel."""
+def convolution(
+    op: str, dtype: str, shape: Shape, channels: int, kernel: int, *, last: bool = False, **options: int
+) -> Workload:
+    """Describe either convolution, or its gradients, from `shape` to `channels`: channels-last with `last`."""
     stride, padding, groups = options.get("stride", 1), options.get("padding", 0), options.get("groups", 1)
     batch, inputs, *volume = shape
-    if op.startswith("conv_transpose3d"):
-        weight = (inputs, channels // groups, *[kernel] * 3)
+    if op.startswith("conv_transpose"):
+        weight = (inputs, channels // groups, *[kernel] * len(volume))
         result = [(side - 1) * stride + kernel - 2 * padding + options.get("output_padding", 0) for side in volume]
         positions = math.prod(volume)
     else:
-        weight = (channels, inputs // groups, *[kernel] * 3)
+        weight = (channels, inputs // groups, *[kernel] * len(volume))
         result = [(side + 2 * padding - kernel) // stride + 1 for side in volume]
         positions = math.prod(result)
     flops, shapes = 2 * batch * positions * math.prod(weight), [shape, weight, (channels,)]
     if op.endswith("_backward"):
         flops, shapes = 2 * flops, [(batch, channels, *result), shape, weight]
     size = f"{_label(shape)} to {channels} k{kernel} s{stride}" + (f" g{groups}" if groups > 1 else "")
-    return Workload(op, dtype, size, tuple(Operand(each, dtype) for each in shapes), options, flops)
+    first, *others = shapes
+    args = Operand(first, dtype, channels_last=last), *(Operand(each, dtype) for each in others)
+    return Workload(op, dtype, size + " channels-last" * last, args, options, flops)
 
 
 def pool(

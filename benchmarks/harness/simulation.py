@@ -87,12 +87,15 @@ def timed_launches(call: Call, threads: int, repeats: int = 5) -> list[_TimedLau
     return launches
 
 
-def simulate(call: Call, threads: int, repeats: int = 5) -> Scaling:
-    launches = timed_launches(call, threads, repeats)
+def _scaling(launches: list[_TimedLaunch]) -> Scaling:
     return Scaling(sum(launch.makespan() for launch in launches), sum(launch.seconds.sum() for launch in launches))
 
 
 def simulate_teams(call: Call, teams: tuple[int, ...], rounds: int = 3) -> dict[int, Scaling]:
     """For one thread and for each team. They take turns, so that a slow spell of the machine meets them all."""
-    runs = [{threads: simulate(call, threads) for threads in (1, *teams)} for _ in range(rounds)]
-    return {threads: Scaling(*np.min([run[threads] for run in runs], 0)) for threads in (1, *teams)}
+    best = {threads: timed_launches(call, threads) for threads in (1, *teams)}
+    for _ in range(rounds - 1):
+        for threads, launches in best.items():
+            for launch, again in zip(launches, timed_launches(call, threads), strict=True):
+                launch.seconds = np.minimum(launch.seconds, again.seconds)
+    return {threads: _scaling(launches) for threads, launches in best.items()}

@@ -107,6 +107,12 @@ FAMILIES: dict[str, list[Workload]] = {
         convolution("conv3d", "f32", (1, 32, 24, 24, 24), 32, 3, padding=1),
         convolution("conv3d", "f32", (1, 1, 48, 48, 48), 16, 3, padding=1),
         convolution("conv3d_backward", "f32", (2, 24, 16, 16, 16), 24, 3, padding=1),
+        convolution("conv2d", "f32", (1, 3, 224, 224), 64, 7, stride=2, padding=3, last=True),
+        convolution("conv2d", "f32", (1, 128, 28, 28), 128, 3, padding=1, last=True),
+        convolution("conv2d", "f32", (1, 256, 56, 56), 64, 1, last=True),
+        convolution("conv2d", "f32", (1, 144, 56, 56), 144, 3, padding=1, groups=144, last=True),
+        convolution("conv2d", "f32", (1, 3, 224, 224), 384, 16, stride=16),
+        convolution("conv2d_backward", "f32", (8, 64, 28, 28), 64, 3, padding=1),
     ],
     "training": [
         streaming("gelu_backward", "f32", (512, 1536)),

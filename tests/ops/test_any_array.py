@@ -20,6 +20,12 @@ def clean(array):
     return np.array(array, array.dtype.type, order="C")
 
 
+def as_laid_out(call, dtype):
+    """The row's arrays in the layouts that it asks for, which a wrapper would hide from it."""
+    arrays = call.arrays(dtype)
+    return arrays | {key: array for key, array in call.example.converted(arrays).items() if type(array) is np.ndarray}
+
+
 class OnlyDLPack:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
@@ -62,7 +68,7 @@ def test_lists(call):
 @pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyArrayMethod])
 @pytest.mark.parametrize("call", [call for call in SMALL_CALLS if not call.is_mixed], ids=str)
 def test_array_protocols(call, wrap):
-    arrays = call.arrays()
+    arrays = as_laid_out(call, FLOAT32)
     assert same_bits(call.run({key: wrap(array) for key, array in arrays.items()}), call.run(arrays))
 
 
@@ -76,7 +82,7 @@ def test_torch_tensors(call):
         return torch.from_numpy(array)
 
     for dtype in call.dtypes:
-        arrays = call.arrays(dtype)
+        arrays = as_laid_out(call, dtype)
         results = call.run({key: tensor(array) for key, array in arrays.items()})
         assert same_bits(results, call.run(arrays)), dtype
 

@@ -117,7 +117,7 @@ def convolution_rows():
         "conv3d": [({"weight": ones(2, 2, 1, 11, 1)}, ValueError, "11"), ({"padding": "full"}, ValueError)],
         "conv_transpose3d": [
             ({"padding": (0, 17, 0)}, ValueError, "17"),
-            ({"padding": "same"}, (ValueError, TypeError)),
+            ({"padding": "full"}, ValueError, "full"),
             *(({"output_padding": value}, ValueError) for value in (1, -1, (0, 0))),
         ],
     }

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from calls import CALLS, LARGE_CALLS, SMALL_CALLS
+from calls import CALLS, LARGE_CALLS, SMALL_CALLS, WARM_UP_CALLS
 from numpy.testing import assert_allclose
 
 import fastnorm
@@ -82,6 +82,12 @@ def kernels_of(variants):
     return {kernel for kernel, _ in variants}
 
 
+def has_twin(call):
+    """Attention's twin draws no mask and reads no saved statistics, which a row makes up."""
+    is_made_up = call.op.startswith("attention") and call.arguments.keys() & {"rng", "logsumexp"}
+    return hasattr(reference, call.op) and not is_made_up
+
+
 @pytest.fixture(scope="module")
 def needs():
     """The variants that each case needs. Cases beyond the small float32 rows join only for a kernel that those miss."""
@@ -89,12 +95,13 @@ def needs():
     further = [
         *(case._replace(order="F") for case in small),
         *(Case(call) for call in LARGE_CALLS if FLOAT32 in call.dtypes),
+        *(Case(call) for call in WARM_UP_CALLS if "out" in call.arguments),
         *(Case(call, dtype) for call in CALLS for dtype in call.dtypes if dtype != FLOAT32),
     ]
-    needs = {case: variants_needed(case) for case in small if hasattr(reference, case.call.op)}
+    needs = {case: variants_needed(case) for case in small if has_twin(case.call)}
     missing = set(KERNELS).difference(*map(kernels_of, needs.values()))
     for case in further:
-        if missing and hasattr(reference, case.call.op) and missing & kernels_of(variants := variants_needed(case)):
+        if missing and has_twin(case.call) and missing & kernels_of(variants := variants_needed(case)):
             needs[case] = variants
             missing -= kernels_of(variants)
     return needs
@@ -117,6 +124,7 @@ def run_twin(call, arrays, results):
 
     def stand_in(*arguments, **keywords):
         keywords.pop("needs", None)
+        keywords.pop("out", None)
         if call.op == "dropout":  # whose twin is given the mask that was drawn
             keywords.pop("rng")
             answers.append((twin(*arguments, mask=results[1], **keywords), results[1]))

@@ -74,7 +74,7 @@ class Norm:
 class ChannelNorm:
     WIDTH = 512  # channels of a unit, whose tables stay in the first-level cache
     UNIT_ELEMENTS = 1 << 13  # with channels first: the least that repay a unit's merge, and fit that cache
-    PART_ELEMENTS, PART_ROWS = 1 << 14, 64  # the least that repay a partial sum; rows count with channels last
+    PART_ELEMENTS, PART_ROWS = 1 << 14, 128  # the least that repay a partial sum; rows count with channels last
     PART_MULTIPLE = 64  # of the positions of a part, so that only the last ends on a masked vector
     SUMMED_WIDTH = 256  # to which short rows of channels are joined, to fill vectors
     TABLE_BYTES = HALF_L1_BYTES  # of the coefficients of rows that are joined to repay aligning their stores
@@ -113,7 +113,7 @@ class Gemm:
     LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
     DOT_DEPTH = 2048  # the lanes split it further, so that each adds no more terms than DEPTH
     TURNED_DEPTH = 8  # the fewest vectors that repay folding a sum
-    PART_DEPTH, PART_PRODUCTS = 2048, 1 << 17  # the least that repay a part of split-K
+    PART_DEPTH, PART_PRODUCTS = 512, 1 << 17  # the least that repay a part of split-K
     SPLIT_OUTPUT = 1 << 14  # a larger output has blocks enough for the threads
     # For each k, in multiply-adds: reading and packing an element, a unit, and one that starts a new run of memory.
     READ_COST, PACK_COST, UNIT_COST, ROW_COST = 2, 24, 16, 400
@@ -175,6 +175,7 @@ class ConvChannels:
     # In cycles for a vector: copying it, transposing it, the epilogue, and one component of each transform.
     COPY, TURN, WRITE, TRANSFORM_IN, TRANSFORM_OUT, TRANSFORM_FILTER = 3, 7, 3, 4, 3, 8
     ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
+    FILTER_BLOCK = 32  # input channels that a unit packs, so that a narrow filter still occupies a large team
     FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with
     STRAGGLE_PERCENT = 20  # of somebody's last unit, which the team waits for
     USUAL_BATCH = 4  # over which a filter's preparation is spread, since the method must not depend on the real one

@@ -1,4 +1,4 @@
-"""Winograd's method keeps the promises of the direct one."""
+"""Winograd's method along positions keeps the promises of the direct one."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from support import assert_close, assert_exact, each_dtype, f32, normal
 
 import fastnorm as fn
 from fastnorm import reference as ref
+from fastnorm._ops.conv import method_plan
 from fastnorm._ops.conv.positions import gather_plan
 from fastnorm._plan import recipes
 
@@ -17,8 +18,10 @@ each_convolution = pytest.mark.parametrize("name", CONVOLUTIONS)
 def is_used(monkeypatch):
     planner, calls = gather_plan._by_winograd, []
     monkeypatch.setattr(gather_plan, "_by_winograd", lambda *arguments: calls.append(planner(*arguments)))
+    monkeypatch.setattr(method_plan, "position_cycles", lambda *_: 0)
     recipes.forget()
     yield
+    recipes.forget()
     assert calls, "no case was large enough for the method"
 
 

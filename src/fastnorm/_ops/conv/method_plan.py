@@ -29,10 +29,9 @@ def convolve(plan: Plan, problem: Problem, may_transform: bool, kept: KeptLayout
     """From the large side to the small one, or `transposed`, from the small to the large."""
     if problem.out.size == 0:
         return
-    if problem.x.size == 0:
+    if problem.x.size == 0 or tap_count(problem.reaches()) == 0:
         fill_without_sums(plan, problem)
         return
-    problem.reaches()  # which checks the strides
     # F(4, 3) rounds the filter itself, and so is left to a filter that was packed for inference.
     most_outputs = 1 if not may_transform else F4.size if kept else F2.size
     methods = [ChannelMethod(problem, form) for form in ChannelMethod.forms(problem, most_outputs)]
@@ -73,5 +72,7 @@ def _suits_channels(small: Operand, large: Operand, windows: Sequence[Window], g
     if groups > 1 and (smalls, larges) == (1, 1):
         return has_channels_last(small) or has_channels_last(large) or groups >= wide.lanes
     by_channels = round_up(smalls, panel_width(wide)) * math.prod(window.kernel for window in windows)
+    if not has_channels_last(large):
+        by_channels += 2 * ConvChannels.TURN * math.prod(window.stride for window in windows)
     percent = 2 * tuning.Conv.DOT_PERCENT if has_channels_last(large) else tuning.Conv.DOT_PERCENT
     return 100 * by_channels <= percent * smalls * tap_count(axes)

@@ -49,10 +49,21 @@ def _max_pool(x: np.ndarray, size: int) -> np.ndarray:
     return np.maximum(np.maximum(a, b), np.maximum(c, d))
 
 
+def _spread(dy: np.ndarray) -> np.ndarray:
+    return dy.repeat(2, -1).repeat(2, -2)
+
+
+def _max_pool_backward(dy: np.ndarray, x: np.ndarray, size: int) -> np.ndarray:
+    return _spread(dy) * (x == _spread(_max_pool(x, size)))
+
+
 def _demos() -> Iterator[Demo]:
     title, x = "64 x 112 x 112, 2 x 2", data(1, 64, 112, 112)
     yield Demo("max_pool", title, x, 2, numpy=_max_pool)
     yield Demo("avg_pool", title, x, 2, numpy=lambda x, size: sum(_corners(x)) / 4)
+    dy = data(1, 64, 56, 56)
+    yield Demo("max_pool_backward", title, dy, x, 2, numpy=_max_pool_backward)
+    yield Demo("avg_pool_backward", title, dy, x.shape, 2, numpy=lambda dy, shape, size: _spread(dy / 4))
 
 
 EXAMPLES = [*_paths(), *_demos()]

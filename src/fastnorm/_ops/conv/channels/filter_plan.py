@@ -13,6 +13,7 @@ from fastnorm._ops.conv.taps_plan import Reach, Window, cropped
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, Output
+from fastnorm._runtime.tuning import ConvChannels
 from fastnorm._simd.element import Element
 from fastnorm._simd.value import ceil_div, round_up
 
@@ -55,17 +56,18 @@ def _pack(plan: Plan, matrices: Operand, layout: FilterLayout, out: Operand) -> 
     (groups, out_channels, in_channels, *kernel), strides = matrices.shape, matrices.strides
     axes = tuple(Reach(size, 1, phases=period).taps for size, period in zip(kernel, layout.periods, strict=True))
     is_flat = int(layout.periods == (1, 1, 1) and matrices.step(2) == 1)
-    job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, out_channels, in_channels, is_flat, out.data)
-    plan.run(pack_panels, job, groups * ceil_div(out_channels, panel_width(out.element)), out.size)
+    channels = out_channels, in_channels, ConvChannels.FILTER_BLOCK
+    job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, *channels, is_flat, out.data)
+    panels = groups * ceil_div(out_channels, panel_width(out.element))
+    plan.run(pack_panels, job, panels * ceil_div(in_channels, job.block), out.size)
 
 
 def _transform(plan: Plan, matrices: Operand, layout: FilterLayout, panels: Operand, out: Operand) -> None:
     (groups, out_channels, *terms), (high, wide) = matrices.shape, FORMS[layout.form]
     group_panels = ceil_div(out_channels, panel_width(out.element))
-    job = Transforming(
-        panels.data, layout.form, group_panels, math.prod(terms) // (high.taps_used * wide.taps_used), out.data
-    )
-    plan.run(transform_panels, job, groups * group_panels, out.size)
+    each = math.prod(terms) // (high.taps_used * wide.taps_used)
+    job = Transforming(panels.data, layout.form, group_panels, each, ConvChannels.FILTER_BLOCK, out.data)
+    plan.run(transform_panels, job, groups * group_panels * ceil_div(each, job.block), out.size)
 
 
 def laid_out(plan: Plan, problem: Problem, layout: FilterLayout, kept: KeptLayouts | None) -> list[Operand]:

@@ -1,4 +1,7 @@
-"""Packing a filter into panels of output channels, and transforming those for Winograd's method. A unit is a panel."""
+"""Packing a filter into panels of output channels, and transforming those for Winograd's method.
+
+A unit is a few input channels of one panel.
+"""
 
 from typing import NamedTuple
 
@@ -22,29 +25,36 @@ class Packing(NamedTuple):
     axes: tuple[Taps, ...]
     out_channels: Int  # like the next, of one group
     in_channels: Int
+    block: Int  # input channels of a unit
     is_flat: Int  # k is contiguous in the weight
     out: Pointer  # (group, panel, k, output channel)
 
 
 def pack_panels(job: Packing, start: Value, stop: Value) -> None:
     width = panel_width(job.out.element)
-    depth = job.in_channels * job.axes[0].number * job.axes[1].number * job.axes[2].number
+    taps = job.axes[0].number * job.axes[1].number * job.axes[2].number
     for unit in loop(start, stop):
-        group, panel = divmod(unit, ceil_div(job.out_channels, width))
-        source, out = (
-            job.weight + (group * job.group_stride + panel * width * job.strides.samples),
-            job.out + unit * depth * width,
+        index, block = divmod(unit, ceil_div(job.in_channels, job.block))
+        group, panel = divmod(index, ceil_div(job.out_channels, width))
+        first = block * job.block
+        channels, columns = (
+            minimum(job.in_channels - first, job.block),
+            minimum(job.out_channels - panel * width, width),
         )
-        columns = minimum(job.out_channels - panel * width, width)
+        source = job.weight + (group * job.group_stride + job.strides.offset((panel * width, 0, 0, 0)))
+        source, out = source + first * job.strides.channels, job.out + index * job.in_channels * taps * width
         with when(columns < width):
-            fill(out, depth * width)
+            for _, k, k_stride in each_tap(job.axes, job.in_channels):
+                for channel in loop(first, first + channels):
+                    fill(out + (k + channel * k_stride) * width, width)
         for is_flat in cases(job.is_flat != 0):
             if is_flat:
-                pack(depth, columns, View(source, 1, job.strides.samples), Panels(out, width, 0))
+                rows = Panels(out + first * taps * width, width, 0)
+                pack(channels * taps, columns, View(source, 1, job.strides.samples), rows)
                 continue
             for tap, k, k_stride in each_tap(job.axes, job.in_channels):
                 weights = View(source + job.strides.offset((0, *tap)), job.strides.channels, job.strides.samples)
-                pack(job.in_channels, columns, weights, Panels(out + k * width, k_stride * width, 0))
+                pack(channels, columns, weights, Panels(out + (k + first * k_stride) * width, k_stride * width, 0))
 
 
 class Transforming(NamedTuple):
@@ -52,6 +62,7 @@ class Transforming(NamedTuple):
     form: Int
     group_panels: Int
     terms: Int  # of a component
+    block: Int  # terms of a unit
     out: Pointer  # (group, component, panel, term, output channel)
 
     def scratch(self) -> list[Buffer]:
@@ -64,10 +75,11 @@ def transform_panels(job: Transforming, start: Value, stop: Value, spill: Pointe
     for high, wide in each_form(job.form):
         taps = high.taps_used * wide.taps_used
         for unit in loop(start, stop):
-            group, panel = divmod(unit, job.group_panels)
+            index, block = divmod(unit, ceil_div(job.terms, job.block))
+            group, panel = divmod(index, job.group_panels)
             out = job.out + (group * high.points * wide.points * component + panel * job.terms * width)
-            for at in loop(0, job.terms * width, lanes):
-                source = job.panels + ((unit * job.terms + at // width) * taps * width + at % width)
+            for at in loop(block * job.block * width, minimum((block + 1) * job.block, job.terms) * width, lanes):
+                source = job.panels + ((index * job.terms + at // width) * taps * width + at % width)
 
                 def column(j: int) -> list[Value]:
                     return [

@@ -69,34 +69,29 @@ def position_cycles(problem: Problem, samples: int, may_transform: bool) -> int:
     together, height, width = sheet_block(whole, Conv.SHEET // 2, wide.lanes)
     block = together, smaller(whole[1], 4), height, width
     layout = SlabLayout(task.x, task.axes, block, wide, work.most_gap * (whole[3] > wide.lanes))
-    # A low tile is bound by its loads.
-    cycles = (
-        problem.groups
-        * _unit_cost(task, work, layout, larger(task.channels[1], tile.ROWS // 2))
-        * math.prod(whole)
-        // math.prod(block)
-    )
+    # A low tile is bound by its loads, unless the phases of a transposed convolution share them.
+    rows = task.channels[1] if problem.transposed else larger(task.channels[1], tile.ROWS // 2)
+    cycles = problem.groups * _unit_cost(task, work, layout, rows) * math.prod(whole) // math.prod(block)
     # Where a row of the input or of the output is not contiguous, its elements go one at a time.
     step = task.x.strides[4] * task.axes[2].hop
-    gathered = (step != 1) * (step != 2) * task.x.size + has_channels_last(
-        problem.out
-    ) * samples * task.out.size // task.out.shape[0]
-    return cycles + weights + Conv.GATHER * gathered
+    gathered = (step != 1) * (step != 2) * task.x.size
+    scattered = has_channels_last(problem.out) * samples * task.out.size // task.out.shape[0]
+    shuffled = (step == 2) * task.x.size
+    return cycles + weights + shuffled + Conv.GATHER * (gathered + scattered)
 
 
 def convolve_by_positions(plan: Plan, problem: Problem, may_transform: bool) -> None:
     result, residual = problem.out, problem.residual
     out = result if not residual and result.transpose(range(1, 5)).is_contiguous else dense(plan, result)
     reaches = problem.reaches()
-    has_gaps = tap_count(reaches) == 0 or any(axis.leaders < axis.phases for axis in reaches)
+    has_gaps = any(axis.leaders < axis.phases for axis in reaches)
     if has_gaps:
         fill_without_sums(plan, problem._replace(out=out))
     if residual and not has_gaps and residual.is_contiguous and residual.element is out.element:
         plan.in_place.add((out.base, residual.base))
-    if tap_count(reaches):
-        beside = contiguous(plan, residual).data if residual else absent(out.element)
-        task = _task(problem, out, (parameter(plan, problem.bias, out.element), beside, problem.activation))
-        (_by_winograd if may_transform and _suits_winograd(task) else _by_gathering)(plan, task)
+    beside = contiguous(plan, residual).data if residual else absent(out.element)
+    task = _task(problem, out, (parameter(plan, problem.bias, out.element), beside, problem.activation))
+    (_by_winograd if may_transform and _suits_winograd(task) else _by_gathering)(plan, task)
 
 
 class _Work(NamedTuple):
