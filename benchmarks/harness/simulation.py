@@ -93,6 +93,7 @@ def _scaling(launches: list[_TimedLaunch]) -> Scaling:
 
 def simulate_teams(call: Call, teams: tuple[int, ...], rounds: int = 3) -> dict[int, Scaling]:
     """For one thread and for each team. They take turns, so that a slow spell of the machine meets them all."""
+    call()  # which may prepare something once, such as a layout of a packed filter
     best = {threads: timed_launches(call, threads) for threads in (1, *teams)}
     for _ in range(rounds - 1):
         for threads, launches in best.items():

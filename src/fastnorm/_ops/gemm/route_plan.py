@@ -181,4 +181,6 @@ def block_of(factors: Factors, route: Route, wide: Element, others: int, team: i
             block = height, round_up(ceil_div(columns, across), panels)
             costs.append((cost(*block), block))
     affordable = functools.reduce(smaller, [cost for cost, _ in costs]) * (100 + tuning.Gemm.BALANCE_PERCENT) // 100
-    return cheapest((choose(cost <= affordable, math.prod(block), 1 << 61), block) for cost, block in costs)
+    # The smallest block evens out the team, and of equal ones the squarest reads least.
+    sizes = (choose(cost <= affordable, math.prod(block) + sum(block), 1 << 61) for cost, block in costs)
+    return cheapest(zip(sizes, (block for _, block in costs), strict=True))
