@@ -117,6 +117,7 @@ class Gemm:
     SPLIT_OUTPUT = 1 << 14  # a larger output has blocks enough for the threads
     # For each k, in multiply-adds: reading and packing an element, a unit, and one that starts a new run of memory.
     READ_COST, PACK_COST, UNIT_COST, ROW_COST = 2, 24, 16, 400
+    SHORT_PRODUCTS = 1 << 24  # fewer take under 200 µs on two cores, and do not repay a wide search for their blocks
     BALANCE_PERCENT = 2  # of the time, to give for smaller units, which a faster core can take from a slower
     CYCLES_PER_ITEM = 30  # choosing its tiles
 
@@ -131,7 +132,7 @@ class Attention:
     # Of a block of the gradient. They are the depths of its products, whose right operands fit the first-level cache.
     BACKWARD_QUERIES, BACKWARD_KEY_TILES = 64, 12
     DIAGONAL_KEYS = 32  # of a block that the causal mask cuts: fewer waste less, but make a shallow product for dq
-    BACKWARD_UNITS = 16  # fewer key heads split their queries into parts, each with its own dk and dv
+    BACKWARD_UNITS = 32  # fewer key heads split their queries into parts, each with its own dk and dv
     PART_BLOCKS, MOST_PARTS = 4, 4  # blocks of queries that repay such a part; parts for a head, which bound the memory
     UNITS_PER_THREAD = 4  # of the pass over keys: each packs all its queries again, but a causal mask makes them uneven
     ROPE_CYCLES_PER_ROW = 40  # finding it in four arrays

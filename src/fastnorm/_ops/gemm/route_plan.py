@@ -154,7 +154,7 @@ def _factors(threads: int) -> list[int]:
 
 def block_of(factors: Factors, route: Route, wide: Element, others: int, team: int, threads: int) -> list[int]:
     """The rows and columns of a unit, for which the team ends soonest. There are `others` such outputs."""
-    rows, _, columns = factors.sizes
+    rows, depth, columns = factors.sizes
     starts_runs = factors.b.strides[-1] == 1 and not factors.b_panel_stride
     start = tuning.Gemm.ROW_COST if starts_runs else tuning.Gemm.UNIT_COST
     row_cost, column_cost = (
@@ -168,7 +168,10 @@ def block_of(factors: Factors, route: Route, wide: Element, others: int, team: i
         return ceil_div(units, team) * (height * span + row_cost * height + column_cost * span + start)
 
     fewest_down, fewest_across = ceil_div(rows, route.most_rows), ceil_div(columns, route.most_columns)
-    all_halves = (2, 3, 4, 8, 16) if team > 1 else ()
+    all_halves: tuple[int, ...] = ()
+    if team > 1:
+        # Every new shape pays for each candidate, which a short product would notice.
+        all_halves = (2, 8) if others * rows * columns * depth < tuning.Gemm.SHORT_PRODUCTS else (2, 3, 4, 8, 16)
     # Rows are cut for the whole team, or for a factor of it; the columns then complete a multiple of the team.
     downs = [fewest_down, *(round_up(fewest_down * halves // 2, team) for halves in all_halves)]
     downs += [round_up(fewest_down, factor) for factor in _factors(threads) if all_halves]
