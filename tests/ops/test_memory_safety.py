@@ -15,6 +15,7 @@ from concurrent.futures.process import BrokenProcessPool
 import layouts
 import numpy as np
 import pytest
+import targets
 from calls import CALLS, assert_same_values, find
 from numpy.lib.array_utils import byte_bounds
 from processes import TIMEOUT
@@ -90,15 +91,21 @@ def run_logged(log, function, *arguments):
             sys.stderr = sys.__stderr__
 
 
+def use_vectors(name):
+    if name:
+        targets.stand_in(pytest.MonkeyPatch(), name)
+
+
 @pytest.fixture(scope="session")
-def in_worker(tmp_path_factory):
+def in_worker(tmp_path_factory, pytestconfig):
     """Run a function in a process that serves every test until it dies, and raise ``ChildProcessError`` if it does."""
     log = tmp_path_factory.mktemp("worker") / "log"
     pools = []
 
     def run(function, *arguments):
         if not pools:
-            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            vectors = pytestconfig.getoption("vectors")
+            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_vectors, (vectors,)))
         try:
             return pools[0].submit(run_logged, log, function, *arguments).result(TIMEOUT)
         except (BrokenProcessPool, TimeoutError):
