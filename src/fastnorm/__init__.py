@@ -20,7 +20,7 @@ from fastnorm._ops.conv.packed_filter import PackedFilter, pack_filter
 from fastnorm._ops.dropout.api import dropout, dropout_backward, pack_mask, unpack_mask
 from fastnorm._ops.elementwise.api import erf, gelu, gelu_backward, silu, silu_backward, swiglu, swiglu_backward
 from fastnorm._ops.gemm.api import linear, linear_backward, matmul, matmul_backward
-from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_weight
+from fastnorm._ops.gemm.packed_weight import PackedWeight, pack_quantized, pack_weight
 from fastnorm._ops.loss.api import cross_entropy, cross_entropy_backward
 from fastnorm._ops.njit import api as _njit  # noqa: F401
 from fastnorm._ops.norm.api import (
@@ -97,6 +97,7 @@ __all__ = [
     "num_threads",
     "pack_filter",
     "pack_mask",
+    "pack_quantized",
     "pack_weight",
     "rms_norm",
     "rms_norm_backward",

@@ -28,6 +28,7 @@ def show_config() -> None:
         **{module.__name__: module.__version__ for module in (numba, llvmlite, np, ml_dtypes)},
         "CPU": f"{target.model_name()}, compiled for as {target.CPU}",
         "vectors": f"{vectors.name}, {vectors.registers} registers of {8 * vectors.vector_bytes} bits",
+        "byte dot": vectors.byte_dot,
         "threads": get_num_threads(),
         "cache": cache.folder() or "none: kernels stay in memory",
     }

@@ -122,6 +122,16 @@ class Gemm:
     CYCLES_PER_ITEM = 30  # choosing its tiles
 
 
+class Quantized:
+    BLOCK = 256  # the most terms that share a scale of x: an outlier then coarsens only these; a multiple of 32
+    RESCALE_COST = 12  # of a block, in terms
+    DEPTH = 4096  # of a depth block, whose tile of x stays in the first-level cache
+    COLUMNS = 256  # of a unit, whose sums stay near that cache until the epilogue
+    BYTES_AHEAD = 2048  # of a weight that one tile streams, to cover the latency of memory
+    PRODUCTS_PER_CYCLE = 3  # vectors of them, counted as float32's lanes
+    ROUNDED_PER_CYCLE = 2  # elements of x
+
+
 class Attention:
     FEW_QUERIES = 4  # more fill enough lanes of the flash kernel
     QUERIES, KEY_TILES = 32, 16  # of a flash block, whose scores stay in the first-level cache

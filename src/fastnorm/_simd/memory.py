@@ -97,7 +97,7 @@ def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: i
 def finish_streaming(streaming: Int) -> None:
     """Streaming stores are not ordered with others until a fence."""
     with when(as_value(streaming) != 0):
-        if target.IS_X86 and target.current is not target.NEON:
+        if target.IS_X86 and target.current.name != target.NEON.name:
             call_llvm("x86.sse.sfence", ir.VoidType())
 
 

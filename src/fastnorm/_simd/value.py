@@ -73,7 +73,7 @@ def _comparison(symbol: str) -> Callable[[Value, Float], Value]:
 
 
 class Value:
-    """A scalar (`lanes` is 0) or a vector. `//`, `%`, `>>` and widening treat integers as unsigned."""
+    """A scalar (`lanes` is 0) or a vector. `//`, `%`, `>>` and widening treat integers as unsigned; see `Signed`."""
 
     def __init__(self, node: Any) -> None:
         self._node, self.type = node, node.type
@@ -121,7 +121,7 @@ class Value:
         raise TypeError("a traced value is not known yet: branch on it with `when` or `cases`")
 
     def to(self, kind: Kind) -> Value:
-        """The same number in another type."""
+        """The same number in another type. To become a float, an unsigned integer must have its top bit clear."""
         if kind == self.kind:
             return Value(self.node)
         grows = bits_of(kind) > bits_of(self.kind)
@@ -136,6 +136,10 @@ class Value:
         lanes = self.lanes * bits_of(self.kind) // bits_of(kind)
         return Value(builder().bitcast(self.node, shaped(kind, lanes)))
 
+    @property
+    def signed(self) -> Signed:
+        return Signed(self.node)
+
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
@@ -145,6 +149,21 @@ class Value:
 
     def lane(self, index: int) -> Value:
         return Value(builder().extract_element(self.node, I32(index)))
+
+
+class Signed(Value):
+    """An integer whose sign is kept by shifting, by widening and in a float. Other operations do not care."""
+
+    def __rshift__(self, places: Float) -> Signed:
+        return Signed(builder().ashr(*(value.node for value in unify(self, places))))
+
+    def __abs__(self) -> Value:
+        return select(self < 0, -self, self)
+
+    def to(self, kind: Kind) -> Value:
+        if is_float(kind) or bits_of(kind) <= bits_of(self.kind):
+            return super().to(kind)
+        return Signed(builder().sext(self.node, shaped(kind, self.lanes)))
 
 
 # A planner fills a job with Python numbers; its kernel finds Values there.

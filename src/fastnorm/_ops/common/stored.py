@@ -1,7 +1,7 @@
 """Arrays in the pickles of packed weights, which must open on any CPU and may be damaged."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,32 +21,49 @@ def array_state(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:
 class StoredState:
     """The items after the format of a pickle's state, checked as they are read."""
 
-    def __init__(self, owner: str, state: Any, version: int, items: Sequence[str]) -> None:
+    def __init__(self, owner: str, state: Any, formats: Mapping[int, Sequence[str]]) -> None:
+        """`formats` names the items of each."""
         self._owner = owner
         self.check(
             isinstance(state, tuple) and len(state) > 0 and type(state[0]) is int, "no format", "a tuple led by one"
         )
-        if state[0] != version:
-            raise ValueError(f"this {owner} has format {state[0]}, expected {version}: it needs a newer fastnorm")
-        self.check(len(state) == 1 + len(items), f"{len(state)} items", ", ".join(["a format", *items]))
-        self.items = state[1:]
+        self.format, self.items = state[0], state[1:]
+        if self.format not in formats:
+            known = " or ".join(map(str, formats))
+            raise ValueError(f"this {owner} has format {self.format}, expected {known}: it needs a newer fastnorm")
+        names = formats[self.format]
+        self.check(len(self.items) == len(names), f"{len(state)} items", ", ".join(["a format", *names]))
 
     def check(self, is_sound: bool, found: str, expected: object) -> None:
         if not is_sound:
             raise ValueError(f"this {self._owner} has {found}, expected {expected}: its pickle is damaged")
 
-    def array(self, ranks: Collection[int]) -> np.ndarray:
-        """What `array_state` put in the first three items."""
-        name, shape, data = self.items[:3]
-        self.check(isinstance(name, str) and name in _TYPES, f"type {name!r}", f"one of {tuple(_TYPES)}")
+    def name(self, what: str, known: Collection[str]) -> str:
+        """The first item."""
+        name = self.items[0]
+        self.check(isinstance(name, str) and name in known, f"{what} {name!r}", f"one of {tuple(known)}")
+        return str(name)
+
+    def shape(self, ranks: Collection[int]) -> tuple[int, ...]:
+        """The second."""
+        shape = self.items[1]
         is_shape = (
             isinstance(shape, tuple) and len(shape) in ranks and all(type(size) is int and size >= 0 for size in shape)
         )
         self.check(is_shape, f"shape {shape!r}", f"{' or '.join(map(str, ranks))} sizes")
+        return tuple(shape)
+
+    def data(self, nbytes: int) -> bytes:
+        """The third."""
+        shape, data = self.items[1:3]
         self.check(isinstance(data, bytes), f"data of type {type(data).__name__}", "bytes")
-        dtype = _TYPES[name]
-        nbytes = math.prod(shape) * dtype.itemsize
         self.check(len(data) == nbytes, f"{len(data)} bytes of data", f"{nbytes} for shape {shape}")
+        return bytes(data)
+
+    def array(self, ranks: Collection[int]) -> np.ndarray:
+        """What `array_state` put in these three."""
+        dtype, shape = _TYPES[self.name("type", _TYPES)], self.shape(ranks)
+        data = self.data(math.prod(shape) * dtype.itemsize)
         bits = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"u{dtype.itemsize}", copy=False)
         return bits.view(dtype).reshape(shape)
 

@@ -91,7 +91,7 @@ class PackedFilter:
         return _FORMAT, *array_state(self._plain), *self._kept.packed[:2]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        stored = StoredState("PackedFilter", state, _FORMAT, ["a type", "a shape", "data", "groups", "transposed"])
+        stored = StoredState("PackedFilter", state, {_FORMAT: ["a type", "a shape", "data", "groups", "transposed"]})
         groups, transposed = stored.items[3:]
         stored.check(
             type(groups) is int and type(transposed) is bool, f"options {stored.items[3:]!r}", "an int and a bool"

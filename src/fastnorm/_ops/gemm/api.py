@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from fastnorm._ops.gemm.linear_backward_plan import plan_linear_backward
-from fastnorm._ops.gemm.linear_plan import plan_linear
+from fastnorm._ops.gemm.linear_plan import plan_linear, plan_quantized_linear
 from fastnorm._ops.gemm.matmul_plan import plan_matmul, plan_matmul_backward
 from fastnorm._ops.gemm.packed_weight import PackedWeight
 from fastnorm._plan.arguments import ArrayLike, Outs, needs_of, outs_of, plain_array
@@ -20,6 +20,7 @@ _BOTH, _ALL, _AS_GIVEN = (True, True), (True, True, True), (False, False)
 _forward = operation(plan_matmul)
 _backward = operation(plan_matmul_backward)
 _linear = operation(plan_linear)
+_quantized_linear = operation(plan_quantized_linear)
 _linear_backward = operation(plan_linear_backward)
 
 
@@ -135,7 +136,8 @@ def linear(
         Of shape ``(..., in_features)``.
     weight : PackedWeight or array_like
         Of shape ``(out_features, in_features)`` and any float type. A packed one is faster, and gives a row the same
-        bits whatever else is in the batch.
+        bits whatever else is in the batch. With a quantised one, `x` must not be float64, and is rounded to 8 bits in
+        blocks along each row; a row that holds NaN or inf then gives NaN.
     bias : array_like, optional
         Of shape ``(out_features,)``.
     activation : {None, "relu", "relu6", "leaky_relu", "gelu", "gelu_tanh", "silu"}
@@ -143,7 +145,7 @@ def linear(
     residual : array_like, optional
         Broadcasts to the result.
     out : ndarray, optional
-        Receives the result.
+        Receives the result. It may be `residual`.
 
     Returns
     -------
@@ -156,9 +158,11 @@ def linear(
     >>> fn.linear(np.float32([1, 2]), weight, activation="relu")
     array([3., 0.], dtype=float32)
     """
-    if isinstance(weight, PackedWeight):
-        return _linear((weight._features, activation), x, weight._panels, bias, residual, out)
-    return _linear((None, activation), x, weight, bias, residual, out)
+    if not isinstance(weight, PackedWeight):
+        return _linear((None, activation), x, weight, bias, residual, out)
+    if weight._layout:
+        return _quantized_linear((weight._layout, activation), x, weight._panels, bias, residual, out)
+    return _linear((weight._features, activation), x, weight._panels, bias, residual, out)
 
 
 def linear_backward(

@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.epilogue import Epilogue, finish
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
-from fastnorm._ops.common.rows import Walk
+from fastnorm._ops.common.rows import Walk, fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_rows, dot_tiles
 from fastnorm._ops.gemm.pairs import pair_left, pair_right
+from fastnorm._ops.gemm.quantized.tile import Quantized, add_product
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
-from fastnorm._simd.memory import Pointer, padded, spans
+from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.value import (
     F64,
@@ -69,16 +70,18 @@ class Gemm(NamedTuple):
     epilogue: Epilogue | None
     in_pairs: bool  # of bfloat16; both operands are then packed
     a_sums: Pointer  # null, or float64 (part, row): the sums along the depth of an `a` whose columns are contiguous
+    sums_apart: Int  # in scratch until the epilogue, as those of a 16-bit output must be
+    quantized: Quantized | None
 
     def scratch(self) -> list[Buffer]:
-        """The packed a, the packed b, and the sums of a 16-bit output."""
+        """The packed a, the packed b, and the sums that grow apart from the output."""
         wide = self.out.element.wide
         width = panel_width(wide)
         panels = ceil_div(self.block_columns, width)
         return [
             Buffer(wide, STRIP * padded(self.block_depth, wide), self.packs_a != 0),
             Buffer(wide, panels * padded(self.block_depth * width, wide), self.packs_b != 0),
-            Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.out.element is not wide),
+            Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.sums_apart != 0),
         ]
 
 
@@ -116,23 +119,24 @@ def _unit(job: Gemm, index: Value) -> _Unit:
     return _Unit(part, item, i, j, minimum(job.rows - i, job.block_rows), minimum(job.columns - j, job.block_columns))
 
 
-def _sums(job: Gemm, unit: _Unit, narrow_sums: Pointer) -> Block:
-    """Where a unit's sums grow: among the partial sums, in scratch if the output would round them, or in place."""
+def _sums(job: Gemm, unit: _Unit, buffer: Pointer) -> Block:
+    """Where a unit's sums grow: among the partial sums, in scratch, or in place."""
     row, wide = unit.item * job.rows + unit.i, job.out.element.wide
-    whole = Block(job.out, job.columns).at(row, unit.j)
-    if job.out.element is not wide:
-        whole = Block(narrow_sums, padded(job.block_columns, wide))
+    whole = Block(buffer, padded(job.block_columns, wide))
+    if job.out.element is wide:
+        out, is_apart = Block(job.out, job.columns).at(row, unit.j), job.sums_apart != 0
+        whole = Block(buffer.where(is_apart, out.data), select(is_apart, whole.row_stride, out.row_stride))
     partial = Block(job.partials, job.columns).at(unit.part * job.items * job.rows + row, unit.j)
     is_split = job.partials.present
     return Block(partial.data.where(is_split, whole.data), select(is_split, job.columns, whole.row_stride))
 
 
-def _slices(job: Gemm, start: Value, stop: Value, narrow_sums: Pointer) -> Iterator[_Slice]:
+def _slices(job: Gemm, start: Value, stop: Value, sums_buffer: Pointer) -> Iterator[_Slice]:
     wide, depth_blocks = job.out.element.wide, ceil_div(job.depth, job.block_depth)
     width, b_stride = panel_width(wide), job.b.row_stride
     for index in loop(start, stop):
         unit = _unit(job, index)
-        sums = _sums(job, unit, narrow_sums)
+        sums = _sums(job, unit, sums_buffer)
         bias = (job.epilogue.bias + unit.j).only_if(job.epilogue.bias.present) if job.epilogue else Pointer.null(wide)
         b_start = select(job.b_panel_stride == 0, unit.j * job.b.step, unit.j // width * job.b_panel_stride)
         first, end = unit.part * job.part, minimum((unit.part + 1) * job.part, job.terms * depth_blocks)
@@ -160,7 +164,7 @@ def _slices(job: Gemm, start: Value, stop: Value, narrow_sums: Pointer) -> Itera
 def _finish_rows(job: Gemm, work: _Slice, first: Int, rows: Int) -> None:
     unfinished: Bool = job.out.element is not job.out.element.wide
     if job.epilogue and not unfinished:
-        unfinished = (job.epilogue.activation != 0) | job.epilogue.residual.present
+        unfinished = (job.epilogue.activation != 0) | job.epilogue.residual.present | (job.sums_apart != 0)
     if unfinished is not False:
         with when(work.is_last & unfinished):
             out = Block(job.out, job.columns).at(work.row + first, work.column)
@@ -222,9 +226,9 @@ def _rights(job: Gemm, work: _Slice, buffer: Pointer) -> Iterator[Right]:
 
 
 def multiply_blocks(
-    job: Gemm, start: Value, stop: Value, a_buffer: Pointer, b_buffer: Pointer, narrow_sums: Pointer
+    job: Gemm, start: Value, stop: Value, a_buffer: Pointer, b_buffer: Pointer, sums_buffer: Pointer
 ) -> None:
-    for work in _slices(job, start, stop, narrow_sums):
+    for work in _slices(job, start, stop, sums_buffer):
         for b in _rights(job, work, b_buffer):
             b = pair_right(b, work.columns, work.depth) if job.in_pairs else b
             for i, rows in blocks(0, work.rows, STRIP):
@@ -239,20 +243,37 @@ def multiply_blocks(
 
 def multiply_by_dots(job: Gemm, start: Value, stop: Value, *scratch: Pointer) -> None:
     """For few rows, where both operands run along the depth: each is read once, and nothing is packed."""
-    narrow_sums = scratch[-1]
-    for work in _slices(job, start, stop, narrow_sums):
+    sums_buffer = scratch[-1]
+    for work in _slices(job, start, stop, sums_buffer):
         a = Block(work.a.data, work.a.row_stride)
         # With several tiles of rows, each few rows of b serve them all from the first-level cache.
         for j, columns in blocks(0, work.columns, select(work.rows > dot_rows(), DOT_COLUMNS, work.columns)):
             b = work.b.at(0, j)
             products = dot_tiles(
-                work.rows, columns, Segments(work.depth), a, lambda n: b.at(0, n).data, narrow_sums.element
+                work.rows, columns, Segments(work.depth), a, lambda n: b.at(0, n).data, sums_buffer.element
             )
             for i, span, product in products:
                 total = Var(product)
                 with when(work.addend.data.present):
                     total += work.addend.at(i, j).data[span]
                 work.sums.at(i, j).data[span] = total
+        _finish_rows(job, work, 0, work.rows)
+
+
+def multiply_quantized(job: Gemm, start: Value, stop: Value, *scratch: Pointer) -> None:
+    """a is what `round_rows` made of x, and b lies in a format's panels. The sums grow apart, from the bias."""
+    assert job.quantized
+    width = panel_width(job.out.element)
+    for work in _slices(job, start, stop, scratch[-1]):
+        panels = ceil_div(work.columns, width)
+        with when(work.is_first):
+            for i in loop(work.rows):
+                sums = work.sums.at(i).data
+                fill(sums + (panels - 1) * width, width)
+                for span in spans(work.columns, sums.element.lanes):
+                    sums[Span(span.at, span.lanes)] = work.addend.data.get(span, 0)
+        a, b = Block(work.a.data, work.a.row_stride), Block(work.b.data, job.b_panel_stride)
+        add_product(job.quantized, work.rows, panels, work.depth, a, b, work.sums)
         _finish_rows(job, work, 0, work.rows)
 
 

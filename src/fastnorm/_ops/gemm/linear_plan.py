@@ -2,16 +2,20 @@
 
 from typing import Any
 
-from fastnorm._ops.common.copy_plan import contiguous, copy, dense, parameter, zero
+from fastnorm._ops.common.copy_plan import contiguous, copy, dense, parameter, untransposed, zero
 from fastnorm._ops.common.epilogue import Epilogue, activation_code
-from fastnorm._ops.common.layout_plan import walk_of
+from fastnorm._ops.common.layout_plan import rows_of, walk_of
 from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.gemm.plan import gemm
+from fastnorm._ops.gemm.plan import gemm, multiply_blocks
+from fastnorm._ops.gemm.quantized.packed_blocks import Layout
+from fastnorm._ops.gemm.quantized.rounding import Rounding, block_words, round_rows
+from fastnorm._ops.gemm.quantized.tile import Quantized
 from fastnorm._ops.gemm.route_plan import Factors
-from fastnorm._plan.operand import Operand
-from fastnorm._plan.plan import Plan
-from fastnorm._plan.roles import Input, OptionalInput, Output
-from fastnorm._simd.element import Element
+from fastnorm._plan.operand import Operand, Shape
+from fastnorm._plan.plan import Plan, memory_cycles, planned
+from fastnorm._plan.roles import Input, OptionalInput, Output, Words
+from fastnorm._runtime import tuning
+from fastnorm._simd.element import FLOAT32, FLOAT64, UINT32, Element
 from fastnorm._simd.value import ceil_div
 
 
@@ -30,6 +34,30 @@ def _repacked(plan: Plan, panels: Operand, element: Element) -> Operand:
     return repacked
 
 
+def _result(
+    plan: Plan, x: Operand, weight_shape: Shape, bias: Operand | None, residual: Operand | None, out: Operand | None
+) -> Operand:
+    features, depth = weight_shape
+    if x.shape[-1:] != (depth,):
+        raise ValueError(f"x has shape {x.shape}, expected (..., {depth}) for a weight of shape {weight_shape}")
+    shape = (*x.shape[:-1], features)
+    if bias and not bias.broadcasts_to((1,) * bias.ndim + (features,)):
+        raise ValueError(f"bias has shape {bias.shape}, expected {(features,)}")
+    if residual and not residual.broadcasts_to(shape):
+        raise ValueError(f"residual has shape {residual.shape}, expected one that broadcasts to {shape}")
+    return plan.result("out", out, shape, x.element)
+
+
+def _epilogue(plan: Plan, y: Operand, bias: Operand | None, code: int, residual: Operand | None) -> Epilogue:
+    features = y.shape[-1]
+    bias = bias and bias.view((features,), bias.broadcast_to((1,) * bias.ndim + (features,)).strides[-1:])
+    residual = residual and residual.broadcast_to(y.shape)
+    if residual and residual.step(-1) != 1:
+        residual = contiguous(plan, residual)
+    residual = residual or Operand.null(y.element)
+    return Epilogue(parameter(plan, bias, y.element), code, residual.data, walk_of(residual, 0, -1))
+
+
 def plan_linear(
     plan: Plan,
     x: Input,
@@ -45,33 +73,50 @@ def plan_linear(
     if packed_features is None and weight.ndim != 2:
         raise ValueError(f"weight has shape {weight.shape}, expected (out_features, in_features)")
     features, depth = weight.shape[0] if packed_features is None else packed_features, weight.shape[1]
-    if x.shape[-1:] != (depth,):
-        raise ValueError(f"x has shape {x.shape}, expected (..., {depth}) for a weight of shape {(features, depth)}")
-    shape = (*x.shape[:-1], features)
-    if bias and not bias.broadcasts_to((1,) * bias.ndim + (features,)):
-        raise ValueError(f"bias has shape {bias.shape}, expected {(features,)}")
-    if residual and not residual.broadcasts_to(shape):
-        raise ValueError(f"residual has shape {residual.shape}, expected one that broadcasts to {shape}")
-    y = plan.result("out", out, shape, x.element)
+    y = _result(plan, x, (features, depth), bias, residual, out)
     if y.size == 0:
         return y
 
     if depth == 0:  # as one term of zeros, the bias and the rest still apply
         depth, packed_features, nothing = 1, None, plan.temporary((), x.element)
         zero(plan, nothing)
-        x, weight = nothing.broadcast_to((*shape[:-1], 1)), nothing.broadcast_to((features, 1))
+        x, weight = nothing.broadcast_to((*y.shape[:-1], 1)), nothing.broadcast_to((features, 1))
     if packed_features is None:
         right, panel_stride = weight.swap_last(), 0
     else:
         panels = weight if weight.shape[2] == panel_width(x.element) else _repacked(plan, weight, x.element)
         right, panel_stride = panels.view((depth, features), (panels.shape[2], 1)), depth * panels.shape[2]
-    bias = bias and bias.view((features,), bias.broadcast_to((1,) * bias.ndim + (features,)).strides[-1:])
-    residual = residual and residual.broadcast_to(shape)
-    if residual and residual.step(-1) != 1:
-        residual = contiguous(plan, residual)
-    residual = residual or Operand.null(x.element)
-    epilogue = Epilogue(parameter(plan, bias, x.element), code, residual.data, walk_of(residual, 0, -1))
-    left = x.expand(0) if x.ndim == 1 else x
+    epilogue, left = _epilogue(plan, y, bias, code, residual), x.expand(0) if x.ndim == 1 else x
     factors = Factors(left, right.broadcast_to(left.shape[:-2] + right.shape), left.ndim - 2, panel_stride)
-    gemm(plan, factors, dense(plan, y), epilogue)
+    gemm(plan, factors, dense(plan, y, residual if out else None), epilogue)
+    return y
+
+
+def plan_quantized_linear(
+    plan: Plan,
+    x: Input,
+    panels: Words,
+    bias: OptionalInput,
+    residual: OptionalInput,
+    out: Output,
+    *,
+    layout: Layout,
+    activation: Any,
+) -> Operand:
+    code, (format, features, depth), block, blocks = activation_code(activation), layout, layout.block, layout.blocks
+    if x.element is FLOAT64:
+        raise TypeError(f"x has type float64, expected float32, float16 or bfloat16 for a weight in {format}")
+    y = _result(plan, x, (features, depth), bias, residual, out)
+    if y.size == 0:
+        return y
+
+    rows = y.size // features
+    rounded = plan.temporary((rows, blocks, planned(block_words(block))), UINT32)
+    job = Rounding(rows_of(untransposed(plan, x)), depth, block, blocks, format.zero, rounded.data)
+    plan.run(round_rows, job, rows, x.size // tuning.Quantized.ROUNDED_PER_CYCLE)
+    left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (panels.shape[2], 1))
+    factors = Factors(left, right, 0, panels.strides[0], Quantized(format, block))
+    products = y.size * depth // (FLOAT32.lanes * tuning.Quantized.PRODUCTS_PER_CYCLE)
+    epilogue, cycles = _epilogue(plan, y, bias, code, residual), products + memory_cycles(panels.nbytes + y.nbytes)
+    multiply_blocks(plan, factors, dense(plan, y, residual), epilogue, cycles)
     return y

@@ -44,7 +44,7 @@ def gemm(
     if not epilogue and _is_small(factors, out.element):
         _multiply_small(plan, factors, out, cycles)
     else:
-        _multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles, a_sums)
+        multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles, a_sums)
 
 
 def _sums_in_passing(factors: Factors, out: Operand) -> bool:
@@ -57,7 +57,7 @@ def _sums_in_passing(factors: Factors, out: Operand) -> bool:
 
 def _simplified(factors: Factors, may_transpose: bool) -> Factors:
     """Items that share their b become rows, and terms become depth, where the strides allow."""
-    a, b, item_axes, _ = factors
+    a, b, item_axes, *_ = factors
     rows, depth, columns = factors.sizes
     a_row, a_step, b_row, b_step = *a.strides[-2:], *b.strides[-2:]
     items = merge_axes(a.shape[:item_axes], a.strides[:item_axes], b.strides[:item_axes])
@@ -88,7 +88,7 @@ def _turned_if_narrow(plan: Plan, factors: Factors, element: Element) -> Factors
 
 
 def _is_small(factors: Factors, element: Element) -> bool:
-    a, b, item_axes, _ = factors
+    a, b, item_axes, *_ = factors
     rows, depth, columns = factors.sizes
     is_plain = a.element is b.element is element is element.wide and item_axes <= 1 and factors.terms == 1
     fits = (
@@ -99,7 +99,7 @@ def _is_small(factors: Factors, element: Element) -> bool:
 
 
 def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> None:
-    a, b, item_axes, _ = factors
+    a, b, item_axes, *_ = factors
     rows, depth, columns = factors.sizes
     element, packs_b = out.element, flag(b.strides[-1] != 1)
     b_size = depth * choose(packs_b != 0, round_up(columns, panel_width(element)), columns)
@@ -110,11 +110,14 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(driver.multiply_small, job, factors.items, cycles)
 
 
-def _multiply_blocks(
-    plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int, a_sums: Operand | None
+def multiply_blocks(
+    plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int, a_sums: Operand | None = None
 ) -> None:
     (rows, depth, columns), wide = factors.sizes, out.element.wide
     route = route_of(factors, out.element)
+    in_place = bool(epilogue) and any(result == out.base for result, _ in plan.in_place)  # the residual is still unread
+    sums_apart = out.element is not wide or in_place or factors.quantized is not None
+    route = route._replace(most_rows=smaller(route.most_rows, tuning.Gemm.MOST_ROWS)) if sums_apart else route
     if route.kernel is driver.multiply_by_dots and factors.a.strides[-1] != 1:
         factors = factors._replace(a=contiguous(plan, factors.a))
     terms, most_parts = factors.terms * depth, 1
@@ -146,6 +149,8 @@ def _multiply_blocks(
         epilogue=epilogue,
         in_pairs=route.in_pairs,
         a_sums=split.partials(a_sums, FLOAT64).data if a_sums else absent(FLOAT64),
+        sums_apart=flag(sums_apart),
+        quantized=factors.quantized,
     )
     plan.run(route.kernel, job, others * ceil_div(rows, block_rows) * ceil_div(columns, block_columns), cycles)
     split.merge()

@@ -8,9 +8,11 @@ from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.gemm import driver, tile
 from fastnorm._ops.gemm.driver import STRIP, Matrices
+from fastnorm._ops.gemm.quantized.tile import Quantized
 from fastnorm._plan.blocks import cheapest, even_block
 from fastnorm._plan.operand import Operand
-from fastnorm._plan.size import choose, smaller
+from fastnorm._plan.plan import planned
+from fastnorm._plan.size import choose, larger, smaller
 from fastnorm._runtime import target, tuning
 from fastnorm._simd.element import BFLOAT16, FLOAT32, Element
 from fastnorm._simd.function import Kernel
@@ -24,6 +26,7 @@ class Factors(NamedTuple):
     b: Operand
     item_axes: int
     b_panel_stride: int = 0  # of a packed weight
+    quantized: Quantized | None = None
 
     @property
     def items(self) -> int:
@@ -102,6 +105,13 @@ def _packed_weight_route(factors: Factors, wide: Element) -> Route:
     )
 
 
+def _quantized_route(factors: Factors, block: int) -> Route:
+    block_depth = even_block(factors.sizes[1], tuning.Quantized.DEPTH // block)
+    fitting = target.L2_BYTES // 2 // (block_depth * block)  # columns, which the next strips find in the cache
+    most_columns = larger(smaller(fitting, tuning.Quantized.COLUMNS), panel_width(FLOAT32))
+    return Route(block_depth, most_columns, kernel=driver.multiply_quantized)
+
+
 def _plain_route(factors: Factors, wide: Element) -> Route:
     (rows, depth, columns), b, width = factors.sizes, factors.b, panel_width(wide)
     room = choose(rows > tuning.Gemm.MANY_ROWS, tuning.Gemm.BLOCK_BYTES, target.L2_BYTES // 2)
@@ -134,13 +144,15 @@ def _packs_a(factors: Factors, wide: Element) -> bool:
 def route_of(factors: Factors, element: Element) -> Route:
     """For an output of this type."""
     (rows, depth, _), a, wide = factors.sizes, factors.a, element.wide
+    if factors.quantized:
+        return _quantized_route(factors, planned(factors.quantized.block))
     if prefers_dots(factors, wide) and (a.strides[-1] == 1 or a.nbytes <= target.L2_BYTES):
         block_depth = even_block(depth, tuning.Gemm.DOT_DEPTH, wide.lanes)
         return Route(block_depth, tuning.Gemm.MOST_ROWS, kernel=driver.multiply_by_dots)
     route = (_packed_weight_route if factors.b_panel_stride else _plain_route)(factors, wide)
     in_pairs = _prefers_pairs(factors, wide)
     return route._replace(
-        most_rows=rows if element is wide else tuning.Gemm.MOST_ROWS,
+        most_rows=rows,
         packs_a=_packs_a(factors, wide),
         packs_b=route.packs_b or in_pairs,
         in_pairs=in_pairs,
@@ -170,12 +182,13 @@ def block_of(factors: Factors, route: Route, wide: Element, others: int, team: i
     fewest_down, fewest_across = ceil_div(rows, route.most_rows), ceil_div(columns, route.most_columns)
     all_halves: tuple[int, ...] = ()
     if team > 1:
+        depth *= planned(factors.quantized.block) if factors.quantized else 1
         # Every new shape pays for each candidate, which a short product would notice.
         all_halves = (2, 8) if others * rows * columns * depth < tuning.Gemm.SHORT_PRODUCTS else (2, 3, 4, 8, 16)
     # Rows are cut for the whole team, or for a factor of it; the columns then complete a multiple of the team.
     downs = [fewest_down, *(round_up(fewest_down * halves // 2, team) for halves in all_halves)]
     downs += [round_up(fewest_down, factor) for factor in _factors(threads) if all_halves]
-    costs, panels = [], tile.panels_of(rows) * panel_width(wide)
+    costs, panels = [], (1 if factors.quantized else tile.panels_of(rows)) * panel_width(wide)
     for down in downs:
         height = round_up(ceil_div(rows, down), tile.ROWS)
         strips = others * ceil_div(rows, height)

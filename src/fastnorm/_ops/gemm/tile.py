@@ -183,14 +183,14 @@ class _MicroKernel:
             c.at(i).data[span] = total
 
 
-def _row_tiles(rows: Int) -> Iterator[tuple[Value, int]]:
+def row_tiles(rows: Int, tallest: int = ROWS) -> Iterator[tuple[Value, int]]:
     """The first row and the height of each tile. The last few share their rows, since a low tile is slow."""
     first = Var(0)
     with repeat_while(lambda: first < rows):
         left = rows - first
-        count = select(left < 2 * ROWS - 2, (left + 1) >> 1, select(left == 2 * ROWS + 1, ROWS - 1, ROWS))
-        count = select(left <= ROWS, left, count)
-        for height in switch(count, range(1, ROWS + 1)):
+        count = select(left < 2 * tallest - 2, (left + 1) >> 1, select(left == 2 * tallest + 1, tallest - 1, tallest))
+        count = select(left <= tallest, left, count)
+        for height in switch(count, range(1, tallest + 1)):
             yield first.get(), height
         first += count
 
@@ -216,7 +216,7 @@ def multiply(
 ) -> None:
     """c = a @ b + addend, in c's type. The addend may be null, c itself, or one row with a stride of 0."""
     element = c.data.element
-    for i, height in _row_tiles(rows):
+    for i, height in row_tiles(rows):
         ahead, pace = b.ahead, b.row_stride
         if b.ahead is not None and b.next_block is not None:
             ahead = select(b.next_block == 0, b.ahead, b.next_block + i * depth * b.row_stride // rows)

@@ -1,0 +1,10 @@
+"""One file for each format, named as users name it, which defines `FORMAT`."""
+
+import importlib
+import pkgutil
+
+from fastnorm._ops.gemm.quantized.format import Format
+
+FORMATS: dict[str, Format] = {
+    file.name: importlib.import_module(f"{__name__}.{file.name}").FORMAT for file in pkgutil.iter_modules(__path__)
+}

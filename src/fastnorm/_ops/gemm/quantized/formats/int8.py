@@ -1,0 +1,20 @@
+"""8-bit integers with one float32 scale for each output feature."""
+
+import numpy as np
+
+from fastnorm._ops.gemm.quantized.format import Format, nearest
+from fastnorm._simd.element import FLOAT32
+
+_SPARE_BITS = 0x7F  # of a scale, which are cleared so that its product with an integer is exact
+
+
+class Int8(Format):
+    name, scale, stored_block = "int8", FLOAT32, None
+
+    def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bits = (np.abs(blocks).max(-1, initial=0) / np.float32(127)).view(np.int32)
+        scales = (bits + _SPARE_BITS & ~_SPARE_BITS).view(np.float32)
+        return scales, nearest(blocks, scales, -127, 127)
+
+
+FORMAT = Int8()

@@ -1,0 +1,83 @@
+"""The dot product of bytes: each 32-bit lane sums the products of four weights with four values.
+
+Every lowering gives the same exact integers. Values are signed, and never -128. Weights are signed too, unless
+`needs_unsigned_weights`.
+"""
+
+from fastnorm._runtime import target
+from fastnorm._simd.value import I8, I16, I32, Value, Var, builder, call_llvm, constant, select
+
+LARGEST_VALUE = 127
+
+
+def needs_unsigned_weights() -> bool:
+    return target.current.byte_dot == "vpdpbusd"
+
+
+def is_one_instruction() -> bool:
+    return target.current.byte_dot in ("vpdpbusd", "sdot")
+
+
+def _x86(avx2: str, avx512: str, result: Value, *operands: Value) -> Value:
+    name = f"x86.avx512.{avx512}.512" if target.current.vector_bytes == 64 else f"x86.avx2.{avx2}"
+    return Value(call_llvm(name, result.type, *(operand.node for operand in operands)))
+
+
+def _vnni(total: Value, weights: Value, values: Value) -> Value:
+    """LLVM picks the encoding of AVX-VNNI or of AVX-512, whichever the CPU has."""
+    name = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
+    return Value(call_llvm(name, total.type, total.node, weights.node, values.node))
+
+
+def _sdot(total: Value, weights: Value, values: Value) -> Value:
+    features = ",".join(filter(None, [target.FEATURES, "+dotprod"]))  # LLVM knows it only of the CPUs that it can name
+    set.add(builder().function.attributes, f'"target-features"="{features}"')
+    operands = total, weights.view(I8), values.view(I8)
+    return Value(call_llvm("aarch64.neon.sdot.v4i32.v16i8", total.type, *(operand.node for operand in operands)))
+
+
+def _halves(vector: Value, bits: int) -> tuple[Value, Value]:
+    return (vector << bits).signed >> bits, vector.signed >> bits
+
+
+def _pair_products(weights: Value, values: Value, may_be_negative: bool) -> Value:
+    """The sums of two neighbouring products, in 16 bits. They cannot saturate, since no magnitude is over 128."""
+    if target.current.byte_dot == "plain":
+        (low, high), (low_values, high_values) = _halves(weights.view(I16), 8), _halves(values.view(I16), 8)
+        return low * low_values + high * high_values
+    weights, values = weights.view(I8), values.view(I8)
+    if may_be_negative:  # the instruction wants one side unsigned, so the sign moves to the other
+        has_vpsignb = target.current.vector_bytes == 32
+        values = _x86("psign.b", "", values, values, weights) if has_vpsignb else select(weights < 0, -values, values)
+        weights = abs(weights.signed)
+    return _x86("pmadd.ub.sw", "pmaddubs.w", weights.view(I16), weights, values)
+
+
+def _add_pairs(total: Value, pairs: Value) -> Value:
+    if target.current.byte_dot == "plain":
+        return sum(_halves(pairs.view(I32), 16), total)
+    return total + _x86("pmadd.wd", "pmaddw.d", total, pairs, constant(1, I16, pairs.lanes))
+
+
+class ByteDot:
+    """A vector of sums that grow from `start`, by at most `terms` products with weights in the range `weights`."""
+
+    def __init__(self, start: Value, weights: range, terms: int) -> None:
+        self._total, self._may_be_negative = Var(start), weights.start < 0
+        # Small weights are summed in 16 bits, which saves widening each pair of products.
+        fits = max(-weights.start, weights.stop - 1) * LARGEST_VALUE * terms // 2 < 1 << 15
+        self._pairs = Var(constant(0, I16, 2 * start.lanes)) if fits and not is_one_instruction() else None
+
+    def add(self, weights: Value, values: Value) -> None:
+        """Both hold four bytes in each 32-bit lane. `values` may be a scalar."""
+        values = values.splat(weights.lanes)
+        if is_one_instruction():
+            self._total.set((_vnni if needs_unsigned_weights() else _sdot)(self._total, weights, values))
+        elif self._pairs is None:
+            self._total.set(_add_pairs(self._total, _pair_products(weights, values, self._may_be_negative)))
+        else:
+            self._pairs += _pair_products(weights, values, self._may_be_negative)
+
+    @property
+    def total(self) -> Value:
+        return (self._total.get() if self._pairs is None else _add_pairs(self._total, self._pairs)).signed
