@@ -1,11 +1,11 @@
 """Embed sentences with all-MiniLM-L6-v2, a BERT encoder, and print their cosine similarities.
 
-    python examples/minilm.py ["a sentence" "another one" ...]
+    python examples/minilm.py ["a sentence" "another one" ...] [--quantize int8]
 
 Needs the `examples` extra. The first run downloads the model (90 MB).
 """
 
-import sys
+import argparse
 
 import numpy as np
 
@@ -24,10 +24,10 @@ SENTENCES = [
 Weights = dict[str, np.ndarray]
 
 
-def dense(weights: Weights, *names: str) -> tuple[fastnorm.PackedWeight, np.ndarray]:
+def dense(weights: Weights, quantize: str | None, *names: str) -> tuple[fastnorm.PackedWeight, np.ndarray]:
     """Stack layers that read the same input, so that one product serves them all, and pack the result once."""
     weight, bias = (np.concatenate([weights[f"{name}.{part}"] for name in names]) for part in ("weight", "bias"))
-    return fastnorm.pack_weight(weight), bias
+    return fastnorm.pack_weight(weight, quantize=quantize), bias
 
 
 def norm(weights: Weights, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -38,7 +38,7 @@ def norm(weights: Weights, name: str) -> tuple[np.ndarray, np.ndarray]:
 class MiniLM:
     """The encoder, from weights under their published names."""
 
-    def __init__(self, weights: Weights, layers: int = 6, heads: int = 12) -> None:
+    def __init__(self, weights: Weights, layers: int = 6, heads: int = 12, quantize: str | None = None) -> None:
         self.heads = heads
         self.words = weights["embeddings.word_embeddings.weight"]
         # Every token of a lone sentence has type 0, so that embedding is added here, once.
@@ -48,11 +48,11 @@ class MiniLM:
         self.first_norm = norm(weights, "embeddings")
         self.layers = [
             (
-                dense(weights, *(f"{layer}.attention.self.{name}" for name in ("query", "key", "value"))),
-                dense(weights, f"{layer}.attention.output.dense"),
+                dense(weights, quantize, *(f"{layer}.attention.self.{name}" for name in ("query", "key", "value"))),
+                dense(weights, quantize, f"{layer}.attention.output.dense"),
                 norm(weights, f"{layer}.attention.output"),
-                dense(weights, f"{layer}.intermediate.dense"),
-                dense(weights, f"{layer}.output.dense"),
+                dense(weights, quantize, f"{layer}.intermediate.dense"),
+                dense(weights, quantize, f"{layer}.output.dense"),
                 norm(weights, f"{layer}.output"),
             )
             for layer in (f"encoder.layer.{i}" for i in range(layers))
@@ -101,13 +101,17 @@ def main() -> None:
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    sentences = sys.argv[1:] or SENTENCES
+    parser = argparse.ArgumentParser(description="Print the cosine similarities of sentences, by MiniLM.")
+    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument("--quantize", choices=["int8", "q8_0", "q4_0"], help="the weights' format; int8 is fastest")
+    args = parser.parse_args()
+
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(MAX_TOKENS)
-    model = MiniLM(load_file(hf_hub_download(MODEL, "model.safetensors")))
-    vectors = embed(model, [encoding.ids for encoding in tokenizer.encode_batch(sentences)])
-    for sentence, row in zip(sentences, fastnorm.matmul(vectors, vectors.T), strict=True):
+    model = MiniLM(load_file(hf_hub_download(MODEL, "model.safetensors")), quantize=args.quantize)
+    vectors = embed(model, [encoding.ids for encoding in tokenizer.encode_batch(args.sentences)])
+    for sentence, row in zip(args.sentences, fastnorm.matmul(vectors, vectors.T), strict=True):
         print(*(f"{similarity:5.2f}" for similarity in row), "", sentence)
 
 

@@ -1,6 +1,6 @@
-"""Answer a question with SmolLM2-135M-Instruct: greedy decoding, bfloat16 weights, a key-value cache.
+"""Answer a question with SmolLM2-135M-Instruct: greedy decoding, bfloat16 or quantised weights, a key-value cache.
 
-    python examples/smollm.py ["a question"] [--tokens 128]
+    python examples/smollm.py ["a question"] [--tokens 128] [--quantize q8_0]
 
 Needs the `examples` extra. The first run downloads the model (270 MB).
 """
@@ -25,18 +25,25 @@ class SmolLM:
     """The decoder, from weights under their published names, with a cache for `capacity` tokens."""
 
     def __init__(
-        self, weights: dict[str, np.ndarray], capacity: int, layers: int = 30, heads: int = 9, kv_heads: int = 3
+        self,
+        weights: dict[str, np.ndarray],
+        capacity: int,
+        layers: int = 30,
+        heads: int = 9,
+        kv_heads: int = 3,
+        quantize: str | None = None,
     ) -> None:
         def pack(layer: int, *names: str) -> fastnorm.PackedWeight:
-            # Decoding is bound by reading the weights, so they stay bfloat16 while the activations are float32.
-            return fastnorm.pack_weight(np.concatenate([weights[f"model.layers.{layer}.{n}.weight"] for n in names]))
+            # Decoding is bound by reading the weights, so they stay narrow while the activations are float32.
+            stacked = np.concatenate([weights[f"model.layers.{layer}.{name}.weight"] for name in names])
+            return fastnorm.pack_weight(stacked, quantize=quantize)
 
         def gain(name: str) -> np.ndarray:
             return weights[f"model.{name}.weight"].astype(np.float32)
 
         self.heads, self.kv_heads = heads, kv_heads
         self.words = weights["model.embed_tokens.weight"]
-        self.to_logits = fastnorm.pack_weight(self.words)
+        self.to_logits = fastnorm.pack_weight(self.words, quantize=quantize)
         self.first_norm = gain("layers.0.input_layernorm")
         # A layer ends with the next one's norm, which lets that norm absorb the residual sum.
         self.layers = [
@@ -104,11 +111,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Answer a question with SmolLM2-135M-Instruct.")
     parser.add_argument("question", nargs="?", default=QUESTION)
     parser.add_argument("--tokens", type=int, default=128, help="the most tokens to generate")
+    parser.add_argument("--quantize", choices=["int8", "q8_0", "q4_0"], help="the weights' format; q8_0 loses least")
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompt = tokenizer.encode(CHAT.format(args.question)).ids
-    model = SmolLM(load_file(hf_hub_download(MODEL, "model.safetensors")), capacity=len(prompt) + args.tokens)
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    model = SmolLM(weights, capacity=len(prompt) + args.tokens, quantize=args.quantize)
     model(prompt[:1], 0)  # compiles the one-token kernels before the clock starts
 
     stream, arrivals = DecodeStream(skip_special_tokens=True), []
