@@ -123,7 +123,7 @@ class Gemm:
 
 
 class Quantized:
-    BLOCK = 256  # the most terms that share a scale of x: an outlier then coarsens only these; a multiple of 32
+    BLOCK = 96  # the most terms that share a scale of x, and so suffer from one outlier; a multiple of 32
     RESCALE_COST = 12  # of a block, in terms
     DEPTH = 4096  # of a depth block, whose tile of x stays in the first-level cache
     COLUMNS = 256  # of a unit, whose sums stay near that cache until the epilogue

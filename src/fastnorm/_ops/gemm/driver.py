@@ -13,7 +13,7 @@ from fastnorm._ops.common.rows import Walk, fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_rows, dot_tiles
 from fastnorm._ops.gemm.pairs import pair_left, pair_right
-from fastnorm._ops.gemm.quantized.tile import Quantized, add_product
+from fastnorm._ops.gemm.quantized.tile import Quantized, multiply_integers
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
@@ -74,14 +74,17 @@ class Gemm(NamedTuple):
     quantized: Quantized | None
 
     def scratch(self) -> list[Buffer]:
-        """The packed a, the packed b, and the sums that grow apart from the output."""
+        """The packed a and the packed b, or for a quantised b the padded bias; and the sums that grow apart."""
         wide = self.out.element.wide
         width = panel_width(wide)
         panels = ceil_div(self.block_columns, width)
+        sums = Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.sums_apart != 0)
+        if self.quantized:
+            return [Buffer(wide, self.block_columns), sums]
         return [
             Buffer(wide, STRIP * padded(self.block_depth, wide), self.packs_a != 0),
             Buffer(wide, panels * padded(self.block_depth * width, wide), self.packs_b != 0),
-            Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.sums_apart != 0),
+            sums,
         ]
 
 
@@ -260,20 +263,19 @@ def multiply_by_dots(job: Gemm, start: Value, stop: Value, *scratch: Pointer) ->
         _finish_rows(job, work, 0, work.rows)
 
 
-def multiply_quantized(job: Gemm, start: Value, stop: Value, *scratch: Pointer) -> None:
-    """a is what `round_rows` made of x, and b lies in a format's panels. The sums grow apart, from the bias."""
+def multiply_quantized(job: Gemm, start: Value, stop: Value, bias: Pointer, sums_buffer: Pointer) -> None:
+    """a is what `round_rows` made of x, and b lies in a format's panels."""
     assert job.quantized
-    width = panel_width(job.out.element)
-    for work in _slices(job, start, stop, scratch[-1]):
+    width = panel_width(bias.element)
+    for work in _slices(job, start, stop, sums_buffer):
         panels = ceil_div(work.columns, width)
         with when(work.is_first):
-            for i in loop(work.rows):
-                sums = work.sums.at(i).data
-                fill(sums + (panels - 1) * width, width)
-                for span in spans(work.columns, sums.element.lanes):
-                    sums[Span(span.at, span.lanes)] = work.addend.data.get(span, 0)
+            fill(bias + (panels - 1) * width, width)
+            for span in spans(work.columns, bias.element.lanes):
+                bias[Span(span.at, span.lanes)] = work.addend.data.get(span, 0)
         a, b = Block(work.a.data, work.a.row_stride), Block(work.b.data, job.b_panel_stride)
-        add_product(job.quantized, work.rows, panels, work.depth, a, b, work.sums)
+        addend = work.addend._replace(data=bias.where(work.is_first, work.sums.data))
+        multiply_integers(job.quantized, work.rows, panels, work.depth, a, b, work.sums, addend)
         _finish_rows(job, work, 0, work.rows)
 
 

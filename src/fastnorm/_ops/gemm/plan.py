@@ -116,7 +116,8 @@ def multiply_blocks(
     (rows, depth, columns), wide = factors.sizes, out.element.wide
     route = route_of(factors, out.element)
     in_place = bool(epilogue) and any(result == out.base for result, _ in plan.in_place)  # the residual is still unread
-    sums_apart = out.element is not wide or in_place or factors.quantized is not None
+    overruns = factors.quantized is not None and columns % panel_width(wide) != 0  # its tile writes whole panels
+    sums_apart = bool(out.element is not wide or in_place or overruns)
     route = route._replace(most_rows=smaller(route.most_rows, tuning.Gemm.MOST_ROWS)) if sums_apart else route
     if route.kernel is driver.multiply_by_dots and factors.a.strides[-1] != 1:
         factors = factors._replace(a=contiguous(plan, factors.a))

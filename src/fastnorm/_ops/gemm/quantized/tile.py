@@ -48,7 +48,9 @@ class _Lookahead:
             wanted.prefetch(offset)
 
 
-def _add_tile(weight: Quantized, height: int, blocks: Int, a: Block, b: Pointer, c: Block, ahead: _Lookahead) -> None:
+def _multiply_tile(
+    weight: Quantized, height: int, blocks: Int, a: Block, b: Pointer, c: Block, addend: Block, ahead: _Lookahead
+) -> None:
     format, lanes, width = weight.format, UINT32.lanes, panel_width(UINT32)
     columns = [Span(j, lanes) for j in range(0, width, lanes)]
     scale_bytes, step_bytes = width * format.scale.size, width * STEP * format.bits // 8
@@ -70,15 +72,19 @@ def _add_tile(weight: Quantized, height: int, blocks: Int, a: Block, b: Pointer,
                         total.add(vector, values)
                 keep_order()
         b_scales, c_at = [scales[span] for span in columns], Var(c.data.opaque().address)
+        before_at = Var(addend.data.where(first == 0, c.data).opaque().address)
         for row, row_sums in zip(rows, sums, strict=True):
             a_scale, out = row.view(FLOAT32)[first + SCALE], advance(c_at, FLOAT32, c.row_stride)
+            before = advance(before_at, FLOAT32, select(first == 0, addend.row_stride, c.row_stride))
             for span, b_scale, total in zip(columns, b_scales, row_sums, strict=True):
-                out[span] = fma(total.total.to(F32) * b_scale, a_scale, out[span])
+                out[span] = fma(total.total.to(F32) * b_scale, a_scale, before[span])
 
 
 @outlined
-def add_product(weight: Quantized, rows: Int, panels: Int, blocks: Int, a: Block, b: Block, c: Block) -> None:
-    """c += a @ b. A row of b is a panel, and c has room for whole ones."""
+def multiply_integers(
+    weight: Quantized, rows: Int, panels: Int, blocks: Int, a: Block, b: Block, c: Block, addend: Block
+) -> None:
+    """c = a @ b + addend. A row of b is a panel; c and the addend have room for whole ones."""
     tallest = _tallest(weight.format)
     tiles = as_value(ceil_div(rows, tallest))
     share = blocks * weight.format.panel_block_bytes(weight.block) // tiles
@@ -86,5 +92,5 @@ def add_product(weight: Quantized, rows: Int, panels: Int, blocks: Int, a: Block
         codes = b.at(panel).data
         wanted = Var(codes.address + select(tiles == 1, tuning.Quantized.BYTES_AHEAD, b.row_stride))
         for i, height in row_tiles(rows, tallest):
-            ahead = _Lookahead(advance(wanted, BYTE, share), tiles)
-            _add_tile(weight, height, blocks, a.at(i), codes, c.at(i, panel * panel_width(UINT32)), ahead)
+            ahead, j = _Lookahead(advance(wanted, BYTE, share), tiles), panel * panel_width(UINT32)
+            _multiply_tile(weight, height, blocks, a.at(i), codes, c.at(i, j), addend.at(i, j), ahead)
