@@ -21,7 +21,18 @@ FUNCTIONS = {
     "Gelu": "gelu",
     "Conv": "conv3d",
     "ConvTranspose": "conv_transpose3d",
+    "Erf": "erf",
+    "Gemm": "linear",
+    "ReduceMean": "mean",
+    "MaxPool": "max_pool",
+    "AveragePool": "avg_pool",
+    "GlobalMaxPool": "max_pool",
+    "GlobalAveragePool": "mean",
+    "BatchNormalization": "batch_norm",
+    "InstanceNormalization": "group_norm",
+    "GroupNormalization": "group_norm",
 }
+IMAGE = (2, 4, 7, 6)
 VOLUME = (2, 4, 4, 5, 6)
 SPACING = {"strides": [1, 2, 3], "pads": [0, 1, 2, 1, 0, 1], "dilations": [2, 1, 1]}
 
@@ -42,6 +53,28 @@ COVERED = [
     ("ConvTranspose", [VOLUME, (4, 3, 2, 2, 2)], {"kernel_shape": [2, 2, 2]}),
     ("ConvTranspose", [VOLUME, (4, 3, 2, 3, 3), (3,)], {"output_padding": [0, 1, 2], **SPACING}),
 ]
+BATCH_NORM = [IMAGE, *[(4,)] * 4]
+# These run in float32 alone, since each type compiles kernels of its own.
+COVERED_IN_FLOAT32 = [
+    ("Erf", [(3, 7)], {}),
+    ("Erf", [()], {}),
+    ("Gemm", [(5, 7), (7, 4)], {}),
+    ("Gemm", [(5, 7), (4, 7), (4,)], {"transB": 1}),
+    ("Gemm", [(7, 5), (7, 4), (5, 1)], {"transA": 1}),
+    ("Gemm", [(5, 7), (7, 4), ()], {}),
+    ("Gemm", [(5, 7), (7, 4), (5, 4)], {"beta": 0.0}),
+    ("Gemm", [(5, 7), (7, 4), (4,)], {"beta": 2.0}),
+    ("Gemm", [(7, 5), (4, 7), (1, 4)], {"transA": 1, "transB": 1, "alpha": 0.5}),
+    ("ReduceMean", [(3, 4, 7)], {"keepdims": 0}),
+    ("MaxPool", [IMAGE], {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}),
+    ("AveragePool", [VOLUME], {"kernel_shape": [2, 3, 2]}),
+    ("GlobalMaxPool", [IMAGE], {}),
+    ("GlobalAveragePool", [VOLUME], {}),
+    ("BatchNormalization", BATCH_NORM, {"epsilon": 0.1}),
+    ("BatchNormalization", [(3, 4), *BATCH_NORM[1:]], {}),
+    ("InstanceNormalization", [IMAGE, (4,), (4,)], {"epsilon": 0.1}),
+    ("GroupNormalization", [IMAGE, (4,), (4,)], {"num_groups": 2, "epsilon": 0.1}),
+]
 # ONNX's own evaluator gets this one wrong, so only ONNX Runtime can judge it.
 GROUPED_TRANSPOSE = ("ConvTranspose", [VOLUME, (4, 3, 2, 2, 2), (6,)], {"group": 2})
 NOT_COVERED = [
@@ -50,6 +83,15 @@ NOT_COVERED = [
     ("RMSNormalization", [(3, 4, 7), (1,)], {}),
     ("Conv", [(*VOLUME, 2), (3, 4, 2, 3, 3, 2)], {"auto_pad": "SAME_LOWER"}),
     ("ConvTranspose", [(1, 2, 2, 3, 2, 2), (2, 3, 2, 1, 2, 2)], {}),
+    ("ReduceMean", [(3, 7)], {"noop_with_empty_axes": 1}),
+    ("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "dilations": [2, 1]}),
+    ("AveragePool", [IMAGE], {"kernel_shape": [2, 2], "dilations": [2, 1]}),
+    ("AveragePool", [IMAGE], {"kernel_shape": [2, 2], "pads": [2, 0, 0, 0], "count_include_pad": 1}),
+    ("AveragePool", [(*VOLUME, 2)], {"kernel_shape": [2, 2, 2, 2]}),
+    ("GlobalMaxPool", [(*VOLUME, 2)], {}),
+    ("BatchNormalization", BATCH_NORM, {"training_mode": 1}),
+    ("InstanceNormalization", [IMAGE, (4,), (4,)], {"epsilon": -0.01}),
+    ("GroupNormalization", [IMAGE, (4,), (4,)], {"num_groups": 2, "stash_type": 11}),
 ]
 
 
@@ -57,12 +99,14 @@ def each(cases):
     return pytest.mark.parametrize(("op", "shapes", "attributes"), cases, ids=[case[0] for case in cases])
 
 
-def one_node(op, shapes, attributes, dtype=np.float32, opset=23):
+def one_node(op, shapes, attributes, dtype=np.float32, opset=23, outputs=None):
     """Return a model of one node, and inputs for it."""
     rng, helper = np.random.default_rng(0), onnx.helper
-    feeds = {f"x{i}": rng.standard_normal(shape).astype(dtype) for i, shape in enumerate(shapes)}
+    feeds = {f"x{i}": np.asarray(rng.standard_normal(shape)).astype(dtype) for i, shape in enumerate(shapes)}
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    outputs = ["y", "mean", "rstd"] if op == "LayerNormalization" else ["y"]
+    if op == "BatchNormalization":
+        feeds["x4"] **= 2  # the variance
+    outputs = outputs or (["y", "mean", "rstd"] if op == "LayerNormalization" else ["y"])
     graph = helper.make_graph(
         [helper.make_node(op, list(feeds), outputs, **attributes)],
         op,
@@ -96,7 +140,12 @@ def test_covered_nodes_agree_with_onnx(op, shapes, attributes, dtype, tolerance)
     assert_close(results, ReferenceEvaluator(model).run(None, feeds), tolerance)
 
 
-@each([*COVERED, GROUPED_TRANSPOSE])
+@each(COVERED_IN_FLOAT32)
+def test_covered_float32_nodes_agree_with_onnx(op, shapes, attributes):
+    test_covered_nodes_agree_with_onnx(op, shapes, attributes, np.float32, 1e-5)
+
+
+@each([*COVERED, *COVERED_IN_FLOAT32, GROUPED_TRANSPOSE])
 def test_covered_nodes_agree_with_onnx_runtime(op, shapes, attributes):
     runtime = pytest.importorskip("onnxruntime")
     model, feeds = one_node(op, shapes, attributes)
@@ -110,6 +159,57 @@ def test_other_nodes_fall_to_onnx(op, shapes, attributes):
     results, used_fastnorm = run_ours(model, feeds, op)
     assert not used_fastnorm
     assert_close(results, ReferenceEvaluator(model).run(None, feeds), 0)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes", "options"),
+    [
+        ("Gemm", [(5, 7), (7, 4), (4,)], {"broadcast": 1}, {"opset": 6}),
+        ("Gemm", [(5, 7), (7, 4)], {}, {"dtype": np.int32}),
+        ("Conv", [VOLUME, (3, 4, 2, 3, 3)], {}, {"dtype": np.int32}),
+        ("ReduceMean", [(5, 7)], {"axes": [1]}, {"dtype": np.int64, "opset": 13}),
+        ("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "strides": [2, 2]}, {"dtype": np.int8}),
+        ("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "strides": [2, 2]}, {"outputs": ["y", "indices"]}),
+        ("BatchNormalization", BATCH_NORM, {"training_mode": 1}, {"outputs": ["y", "mean", "var"]}),
+        ("GroupNormalization", [IMAGE, (2,), (2,)], {"num_groups": 2}, {"opset": 18}),
+    ],
+)
+def test_other_types_opsets_and_outputs_fall_to_onnx(op, shapes, attributes, options):
+    model, feeds = one_node(op, shapes, attributes, **options)
+    results, used_fastnorm = run_ours(model, feeds, op)
+    assert not used_fastnorm
+    assert_close(results, ReferenceEvaluator(model).run(None, feeds), 0)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 13, 14])
+def test_batch_norm_with_one_output_uses_the_given_statistics(opset):
+    results, used_fastnorm = run_ours(
+        *one_node("BatchNormalization", BATCH_NORM, {}, opset=opset), "BatchNormalization"
+    )
+    model, feeds = one_node("BatchNormalization", BATCH_NORM, {})
+    assert used_fastnorm
+    assert_close(results, ReferenceEvaluator(model).run(None, feeds), 1e-5)
+
+
+def test_a_16_bit_gemm_is_scaled_before_it_is_rounded():
+    model, _ = one_node("Gemm", [(1, 2), (2, 1)], {"alpha": 2.0**-10}, np.float16)
+    feeds = {"x0": np.float16([[256, 256]]), "x1": np.float16([[256], [256]])}
+    assert_close(run_ours(model, feeds, "Gemm")[0], [np.float16([[128]])], 0)
+
+
+@pytest.mark.parametrize("dilation", [1, 2], ids=["covered", "not covered"])
+def test_attributes_linked_to_those_of_a_function(rng, dilation):
+    function = pytest.importorskip("onnx.parser").parse_function("""
+        <domain: "local", opset_import: ["": 19]>
+        pool <spacing> (x) => (y) { y = AveragePool <kernel_shape = [2], dilations: ints = @spacing> (x) }
+    """)
+    arguments = None, {"x": rng.standard_normal((1, 2, 5), np.float32)}, {"spacing": [dilation]}
+    results = ReferenceEvaluator(function, new_ops=adapter.OPERATORS).run(*arguments)
+    assert_close(results, ReferenceEvaluator(function).run(*arguments), 1e-6)
+
+
+def test_each_operator_is_exported_by_its_name():
+    assert all(getattr(adapter, operator.__name__) is operator for operator in adapter.OPERATORS)
 
 
 def test_integer_matmul_keeps_its_type():

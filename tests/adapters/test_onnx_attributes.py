@@ -1,4 +1,4 @@
-"""The ONNX attributes that move values: Softmax's old `axis`, and the ways to pad a convolution."""
+"""The ONNX attributes that move values: axes, exponents, and the ways to pad a convolution or a pooling window."""
 
 import itertools
 
@@ -17,7 +17,10 @@ each_rank = pytest.mark.parametrize("rank", [1, 2, 3, 4])
 
 def evaluate(op, inputs, attributes, opset=22, engine="ours"):
     helper, feeds = onnx.helper, {f"input{index}": array for index, array in enumerate(inputs)}
-    declared = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in [*feeds, "y"]]
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+        for name, array in [*feeds.items(), ("y", inputs[0])]
+    ]
     graph = helper.make_graph(
         [helper.make_node(op, list(feeds), ["y"], **attributes)], op, declared[:-1], declared[-1:]
     )
@@ -94,3 +97,44 @@ def test_positions_that_no_tap_reaches_hold_the_bias(attributes, expected):
 def test_a_bad_attribute_is_named(rng, fault):
     with pytest.raises(ValueError, match=next(iter(fault))):
         evaluate("ConvTranspose", operands(rng, 1, transposed=True), {"group": 2, **fault})
+
+
+@pytest.mark.parametrize("axes", [[], [-1], [2, 0]])
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_mean_takes_its_axes_as_an_attribute_or_an_input(rng, axes, keepdims):
+    x = normal(rng, (2, 3, 4))
+    expected = x.mean(tuple(axes) or None, keepdims=bool(keepdims))
+    old = evaluate("ReduceMean", [x], {"keepdims": keepdims, "axes": axes or None}, opset=11)
+    for y in old, evaluate("ReduceMean", [x, np.int64(axes)], {"keepdims": keepdims}):
+        assert_allclose(y, expected, atol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("x", [np.float32([-2.5, -0.0, 1e30, np.nan]), np.array(1.5), np.int32([-3])], ids=str)
+@pytest.mark.parametrize("exponent", [np.float32(2), np.int64([3]), np.float32(3), 2.5, [[2]], [[2], [3]]], ids=str)
+def test_powers(x, exponent):
+    inputs = [x, np.asarray(exponent)]
+    assert_array_equal(evaluate("Pow", inputs, {}), evaluate("Pow", inputs, {}, engine="onnx"), strict=True)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+    ids=["max", "average", "padded average"],
+)
+def test_pooling_agrees_with_onnx_runtime(rng, rank, op, options):
+    x = normal(rng, (2, 3, *(7, 6, 5)[:rank])) - 2  # so that padding with zeros would show in a maximum
+    kernel = [3, 4, 3][:rank]
+    pads = [[0] * 2 * rank, [1] * 2 * rank, [2] * 2 * rank, [0, 1, 2][:rank] + [2, 0, 1][:rank]]
+    variants = [{"pads": each, "ceil_mode": ceil_mode} for each in pads for ceil_mode in (0, 1)]
+    variants += [{"auto_pad": auto_pad} for auto_pad in (*SAME, "VALID")]
+    for variant, stride in itertools.product(variants, [1, 2, 3]):
+        attributes = {"kernel_shape": kernel, "strides": [stride] * rank, **options, **variant}
+        expected = evaluate(op, [x], attributes, engine="runtime")
+        assert_allclose(evaluate(op, [x], attributes), expected, atol=1e-5, err_msg=str(attributes), strict=True)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_window_with_a_nan_gives_nan(op):
+    y = evaluate(op, [np.float32([[[1, np.nan, 3, 3]]])], {"kernel_shape": [2], "strides": [2]})
+    assert_array_equal(y, [[[np.nan, 3]]])

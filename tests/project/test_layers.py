@@ -19,7 +19,7 @@ MAY_USE = {
     "__main__": {"_cli"},
     "_cli": PUBLIC | {"_cli", "_ops"},
     "torch": PUBLIC | {"torch", "_plan", "_runtime"},
-    "onnx": PUBLIC,
+    "onnx": PUBLIC | {"onnx"},
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},
     "reference": {"reference"},
