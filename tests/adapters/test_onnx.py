@@ -234,5 +234,42 @@ def test_a_graph_of_several_nodes(rng):
     assert_close(run_ours(model, feeds, "Gelu")[0], ReferenceEvaluator(model).run(None, feeds), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("opset", "unsqueeze"), [(11, "Unsqueeze <axes = [0]> (rows)"), (21, "Unsqueeze(rows, first)")], ids=["11", "21"]
+)
+def test_arithmetic_and_moving_data_give_onnx_s_own_values(rng, opset, unsqueeze):
+    model = pytest.importorskip("onnx.parser").parse_model(f"""
+        <opset_import: ["": {opset}]>
+        block (float[4, 6] x) => (float[4, 2, 3] y) {{
+            zero = Constant <value = int64 {{0}}> ()
+            first = Constant <value = int64[1] {{0}}> ()
+            heads = Constant <value = int64[2] {{3, -1}}> ()
+            half = Constant <value = float {{0.5}}> ()
+            shape = Shape(x)
+            rows = Gather(shape, zero)
+            listed = {unsqueeze}
+            target = Concat <axis = 0> (listed, heads)
+            truncated = Div(heads, shape)
+            quarter = Mul(half, half)
+            total = Add(x, quarter)
+            difference = Sub(half, x)
+            ratio = Div(total, difference)
+            split = Reshape(ratio, target)
+            y = Transpose <perm = [0, 2, 1]> (split)
+        }}
+    """)
+    names, feeds = [node.output[0] for node in model.graph.node], {"x": rng.standard_normal((4, 6), np.float32)}
+    results = ReferenceEvaluator(model, new_ops=adapter.OPERATORS).run(names, feeds)
+    assert all(isinstance(y, np.ndarray) for y in results)
+    assert_close(results, ReferenceEvaluator(model).run(names, feeds), 0)
+
+
+@pytest.mark.parametrize("op", ["Add", "MatMul"])
+def test_mixed_types_are_refused_as_onnx_refuses_them(op):
+    model, feeds = one_node(op, [(2, 2), (2, 2)], {})
+    with pytest.raises(RuntimeError, match="type mismatch"):
+        ReferenceEvaluator(model, new_ops=adapter.OPERATORS).run(None, feeds | {"x1": np.ones((2, 2))})
+
+
 def test_the_docstring_example():
     assert doctest.testmod(adapter, verbose=False).failed == 0

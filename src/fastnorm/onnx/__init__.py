@@ -1,7 +1,7 @@
 """Operators that let ONNX's ``ReferenceEvaluator`` run on fastnorm's kernels.
 
-``OPERATORS`` serves matrix products, convolutions, pooling, the norms, Softmax, Gelu, Erf, Pow and ReduceMean, and
-packs constant weights once. A node that fastnorm does not cover, such as a 4-D convolution, runs on ONNX's own
+``OPERATORS`` serves matrix products, convolutions, pooling, the norms, Softmax, Gelu, Erf and ReduceMean, and packs
+constant weights once. A node that fastnorm does not cover, such as a 4-D convolution, runs on ONNX's own
 implementation. ONNX Runtime remains the faster way to run a graph. The manual's page on integrations lists the
 operators, and the few results that differ from those of ONNX's evaluator.
 
@@ -19,7 +19,7 @@ Examples
 from onnx.reference.op_run import OpRun
 
 from fastnorm.onnx._convolutions import Conv, ConvTranspose
-from fastnorm.onnx._elementwise import Erf, Gelu, Pow
+from fastnorm.onnx._elementwise import Add, Div, Erf, Gelu, Mul, Pow, Sub
 from fastnorm.onnx._norms import (
     BatchNormalization,
     GroupNormalization,
@@ -27,6 +27,7 @@ from fastnorm.onnx._norms import (
     LayerNormalization,
     RMSNormalization,
 )
+from fastnorm.onnx._plumbing import Concat, Constant, Gather, Reshape, Shape, Transpose, Unsqueeze
 from fastnorm.onnx._pooling import AveragePool, GlobalAveragePool, GlobalMaxPool, MaxPool
 from fastnorm.onnx._products import Gemm, MatMul
 from fastnorm.onnx._reductions import ReduceMean, Softmax
@@ -34,23 +35,10 @@ from fastnorm.onnx._reductions import ReduceMean, Softmax
 __all__ = ["OPERATORS"]
 
 OPERATORS: list[type[OpRun]] = [
-    AveragePool,
-    BatchNormalization,
-    Conv,
-    ConvTranspose,
-    Erf,
-    Gelu,
-    Gemm,
-    GlobalAveragePool,
-    GlobalMaxPool,
-    GroupNormalization,
-    InstanceNormalization,
-    LayerNormalization,
-    MatMul,
-    MaxPool,
-    Pow,
-    ReduceMean,
-    RMSNormalization,
-    Softmax,
+    *(MatMul, Gemm, Conv, ConvTranspose),
+    *(MaxPool, AveragePool, GlobalMaxPool, GlobalAveragePool, ReduceMean, Softmax),
+    *(LayerNormalization, RMSNormalization, BatchNormalization, InstanceNormalization, GroupNormalization),
+    *(Erf, Gelu, Pow, Add, Sub, Mul, Div),
+    *(Constant, Concat, Gather, Reshape, Shape, Transpose, Unsqueeze),
 ]
 """The value for ``ReferenceEvaluator(model, new_ops=...)``."""

@@ -1,4 +1,4 @@
-"""Erf, Gelu and Pow."""
+"""Erf, Gelu and arithmetic."""
 
 from typing import Any
 
@@ -29,4 +29,30 @@ class Pow(Operator):
             y = np.square(x)
             if exponent.item() == 3:
                 y *= x
-        return (y,)
+        return (np.asarray(y),)
+
+
+class _Arithmetic(Operator):
+    """NumPy's function, as in ONNX's own operator, but without the three rounds of checks that follow it there."""
+
+    _function: np.ufunc
+
+    def _run(self, a: Any, b: Any, **attributes: Any) -> Outputs:
+        require(are_floats(a, b) and not attributes)  # which set the broadcasting until opset 7
+        return (np.asarray(self._function(a, b)),)
+
+
+class Add(_Arithmetic):
+    _function = np.add
+
+
+class Sub(_Arithmetic):
+    _function = np.subtract
+
+
+class Mul(_Arithmetic):
+    _function = np.multiply
+
+
+class Div(_Arithmetic):
+    _function = np.divide

@@ -31,12 +31,28 @@ def are_floats(x: Any, *others: Any) -> bool:
     return all(other is None or (isinstance(other, np.ndarray) and other.dtype == x.dtype) for other in others)
 
 
+def attributes_of(operator: OpRun) -> dict[str, Any]:
+    """Return the attributes that the operator's ``_run`` takes, with their defaults."""
+    return {name: getattr(operator, name) for name in operator.attributes_names_}
+
+
 class Operator(OpRun):
     """The evaluator matches a subclass to a node by its name, whatever the opset, and makes one instance a node."""
 
-    @property
-    def opset(self) -> int:
-        return self.run_params["opsets"][""]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.opset: int = self.run_params["opsets"][""]
+        self._attributes = attributes_of(self)
+
+    # The evaluator reads these several times a run, which is slow from the protobuf message.
+
+    @cached_property
+    def input(self) -> list[str]:
+        return list(self.onnx_node.input)
+
+    @cached_property
+    def output(self) -> list[str]:
+        return list(self.onnx_node.output)
 
     @cached_property
     def onnx_own(self) -> OpRun:
@@ -47,7 +63,9 @@ class Operator(OpRun):
 
     def run(self, *inputs: Any, **options: Any) -> Outputs:
         try:
-            return super().run(*inputs, **options)
+            if self.has_linked_attribute:
+                return super().run(*inputs, **options)
+            return self._run(*inputs, **self._attributes)  # ONNX's checks around this take longer than a small kernel
         except _NotCoveredError:
             pass  # so that an error of ONNX's is not chained to this one
         return self.onnx_own.run(*inputs, **options)
