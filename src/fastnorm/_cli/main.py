@@ -19,6 +19,13 @@ DEMOS = {example.op: example for example in all_examples() if isinstance(example
 _TOLERANCE = 1e-4  # of a result's largest value; float32 rounding stays some 100 times below it
 _TIMING = 0.1  # seconds, for each contender
 _PAUSE = 0.15  # seconds: BLAS's threads spin for a while after a product, and would slow the next row
+_HEAP_BYTES = 30 << 20  # just under the most that glibc's thresholds adapt to
+_WAITING = "compiling".rjust(11)  # as wide as the time that replaces it
+
+
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a large block it reuses smaller ones, so that neither side is timed on page faults."""
+    np.empty(_HEAP_BYTES, np.uint8)
 
 
 def _best_time(call: Callable[[], Any]) -> float:
@@ -41,11 +48,12 @@ def _error(result: Any, expected: Any) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _check(name: str) -> bool:
+def _check(name: str, step: str) -> bool:
     """Print one operation's row, and return whether its result is right."""
     demo = DEMOS[name]
     # The start of the row shows what is being compiled, during the seconds that this takes.
-    print(f"{name:<26}{demo.name:<32}", end="", flush=True)
+    waiting = _WAITING + "\b" * len(_WAITING) if sys.stdout.isatty() else ""
+    print(f"{name:<26}{demo.name:<28}{step:>6}{waiting}", end="", flush=True)
     arrays = demo.arrays()
     arguments, options = demo.split(arrays)
     prepared, _ = demo.split(demo.converted(arrays))  # outside the timing
@@ -71,7 +79,7 @@ def _check(name: str) -> bool:
 def _demo(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="fastnorm",
-        description="Check operations against the float64 reference, and time them beside plain NumPy in float32.",
+        description="Check operations against the float64 reference, and time them beside careful NumPy in float32.",
         epilog=f"Operations: {', '.join(DEMOS)}. To fill the kernel cache ahead of time, see 'fastnorm warmup --help'.",
     )
     parser.add_argument("operations", nargs="*", metavar="operation", help="what to run (default: all)")
@@ -81,11 +89,15 @@ def _demo(argv: Sequence[str]) -> int:
         parser.error(f"unknown operation {', '.join(unknown)}; choose from {', '.join(DEMOS)}")
 
     fastnorm.show_config()
-    print("\nA first call compiles its kernels, which takes a few seconds; later runs load them from the cache.\n")
     print(
-        f"{'operation':<26}{'float32 case':<32}{'first call':>11}{'error':>9}{'fastnorm':>12}{'NumPy':>12}{'lead':>9}"
+        "\nA first call compiles its kernels: up to a few seconds a row, and about a minute for all operations.\n"
+        "Later runs load them from the cache.\n\n"
+        f"{'operation':<26}{'float32 case':<28}{'row':>6}{'first call':>11}{'error':>9}{'fastnorm':>12}{'NumPy':>12}"
+        f"{'lead':>9}",
+        flush=True,
     )
-    if wrong := [name for name in names if not _check(name)]:
+    _keep_freed_memory()
+    if wrong := [name for row, name in enumerate(names, 1) if not _check(name, f"{row}/{len(names)}")]:
         print(f"\nWrong results from: {', '.join(wrong)}", file=sys.stderr)
         return 1
     print(f"\nEvery result is within {_TOLERANCE:.0e} of the reference, relative to its largest value.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, bools, data, statistics, weights
-from fastnorm._ops.softmax.examples import plain_softmax
+from fastnorm._ops.softmax.examples import plain_softmax, plain_softmax_backward
 
 _DROPOUT: dict[str, Any] = {"dropout": 0.3, "rng": 1}
 _TRAINING = _DROPOUT | {"return_stats": True}
@@ -62,21 +62,29 @@ def _backward_paths() -> Iterator[Example]:
         yield WarmUpOnly("attention_backward", "type of the mask", q, q, cache, cache, mask=weights(2))
 
 
+def _probabilities(q: np.ndarray, k: np.ndarray) -> np.ndarray:
+    scores = (q / 8) @ k.mT
+    return plain_softmax(scores, out=scores)
+
+
 def _attention_backward(dy: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> tuple[np.ndarray, ...]:
-    p, slopes = plain_softmax(q @ k.mT / 8), dy @ v.mT
-    dscores = p * (slopes - (p * slopes).sum(-1, keepdims=True)) / 8
+    p, slopes = _probabilities(q, k), (dy / 8) @ v.mT
+    dscores = plain_softmax_backward(slopes, p, out=slopes)
     return dscores @ k, dscores.mT @ q, p.mT @ dy
 
 
 def _rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    a, b = np.split(x, 2, -1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+    """On whole rows, since NumPy is slow on short runs."""
+    y = np.roll(x, cos.shape[-1], -1)
+    y *= np.concatenate([-sin, sin], -1)
+    y += x * np.concatenate([cos, cos], -1)
+    return y
 
 
 def _demos() -> Iterator[Demo]:
     title, heads, table = "12 heads, 256 x 64", data(12, 256, 64), weights(256, 32)
     yield Demo("rope", title, heads, table, table, numpy=_rope)
-    yield Demo("attention", title, heads, heads, heads, numpy=lambda q, k, v: plain_softmax(q @ k.mT / 8) @ v)
+    yield Demo("attention", title, heads, heads, heads, numpy=lambda q, k, v: _probabilities(q, k) @ v)
     yield Demo("rope_backward", title, heads, table, table, numpy=lambda dy, cos, sin: _rope(dy, cos, -sin))
     yield Demo("attention_backward", title, heads, heads, heads, heads, numpy=_attention_backward)
 

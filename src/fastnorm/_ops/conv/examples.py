@@ -1,12 +1,10 @@
 """Calls of the convolutions, for warm-up, the demo and the tests."""
 
-import operator
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 import fastnorm
 from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, data, weights
@@ -103,43 +101,53 @@ def _layers() -> Iterator[Example]:
             )
 
 
-def _letters(x: np.ndarray) -> tuple[str, str]:
-    """For `np.einsum`: of the positions, and of the taps."""
-    return "dhw"[: x.ndim - 2], "ijk"[: x.ndim - 2]
-
-
-def _product(formula: str, *arrays: np.ndarray) -> np.ndarray:
-    return np.asarray(np.einsum(formula, *arrays, optimize=True))  # through BLAS
+def _phases(fine: np.ndarray) -> Iterator[np.ndarray]:
+    """The views of one sample that each tap of a kernel of 2 reaches, at a stride of 2."""
+    for tap in np.ndindex(*[2] * (fine.ndim - 2)):
+        yield fine[0][(slice(None), *(slice(first, None, 2) for first in tap))]
 
 
 def _upsample(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """With kernel and stride both 2, a transposed convolution is one product and a shuffle."""
-    at, taps = _letters(x)
-    blocks = _product(f"nc{at},co{taps}->no{''.join(map(operator.add, at, taps))}", x, weight)
-    return blocks.reshape(*blocks.shape[:2], *(2 * side for side in x.shape[2:]))
+    inputs, outputs = weight.shape[:2]
+    blocks = (weight.reshape(inputs, -1).T @ x.reshape(inputs, -1)).reshape(outputs, -1, *x.shape[2:])
+    y = np.empty((1, outputs, *(2 * side for side in x.shape[2:])), x.dtype)
+    for tap, phase in enumerate(_phases(y)):
+        phase[...] = blocks[:, tap]
+    return y
 
 
 def _upsample_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
-    at, taps = _letters(x)
-    blocks = dy.reshape(*dy.shape[:2], *(size for side in x.shape[2:] for size in (side, 2)))
-    both = f"no{''.join(map(operator.add, at, taps))}"
-    dx, dweight = _product(f"{both},co{taps}->nc{at}", blocks, weight), _product(f"{both},nc{at}->co{taps}", blocks, x)
-    return dx, dweight, dy.sum((0, *range(2, dy.ndim)))
+    inputs, outputs = weight.shape[:2]
+    blocks = np.stack(list(_phases(dy)), 1).reshape(weight[0].size, -1)
+    dx, dweight = weight.reshape(inputs, -1) @ blocks, x.reshape(inputs, -1) @ blocks.T
+    return dx.reshape(x.shape), dweight.reshape(weight.shape), dy.reshape(outputs, -1).sum(1)
 
 
-def _windows(x: np.ndarray) -> np.ndarray:
-    axes = tuple(range(2, x.ndim))
-    return sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * len(axes)), (3,) * len(axes), axes)
+def _shifted(x: np.ndarray) -> list[np.ndarray]:
+    """What each tap of a kernel of 3 sees of one padded sample: views, each with one long row for a channel."""
+    padded = np.pad(x[0], [(0, 0)] + [(1, 1)] * (x.ndim - 2))
+    starts = [np.ravel_multi_index(tap, padded.shape[1:]) for tap in np.ndindex(*[3] * (x.ndim - 2))]
+    rows = padded.reshape(len(padded), -1)
+    return [rows[:, start : start + rows.shape[1] - starts[-1]] for start in starts]
 
 
 def _conv(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.tensordot(weight, _windows(x), (range(1, x.ndim), (1, *range(x.ndim, 2 * x.ndim - 2)))).swapaxes(0, 1)
+    """One product for each tap, which is quicker than building the patch matrix."""
+    views, taps = _shifted(x), np.moveaxis(weight.reshape(*weight.shape[:2], -1), -1, 0).copy()
+    y = np.zeros((1, len(weight), *(side + 2 for side in x.shape[2:])), x.dtype)
+    sums = y.reshape(len(weight), -1)[:, : views[0].shape[1]]
+    for tap, view in zip(taps, views, strict=True):
+        sums += tap @ view
+    return y[tuple(map(slice, (*y.shape[:2], *x.shape[2:])))]
 
 
 def _conv_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
-    summed = 0, *range(2, x.ndim)
-    dx = _conv(dy, np.flip(weight, summed[1:]).swapaxes(0, 1))
-    return dx, np.tensordot(dy, _windows(x), (summed, summed)), dy.sum(summed)
+    dx = _conv(dy, np.flip(weight, tuple(range(2, x.ndim))).swapaxes(0, 1))
+    views = _shifted(x)
+    centred = _shifted(dy)[len(views) // 2]
+    dweight = np.stack([centred @ view.T for view in views], -1)
+    return dx, dweight.reshape(weight.shape), dy.reshape(len(weight), -1).sum(1)
 
 
 def _demos() -> Iterator[Demo]:

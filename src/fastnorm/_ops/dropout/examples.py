@@ -23,7 +23,14 @@ def _paths() -> Iterator[Example]:
 
 def _dropout(x: np.ndarray, p: float) -> tuple[Any, ...]:
     keep = np.random.default_rng(0).random(x.shape, dtype=np.float32) >= p
-    return x * keep * (1 / (1 - p)), keep
+    return _kept(x, keep, 1 / (1 - p)), keep
+
+
+def _kept(x: np.ndarray, keep: np.ndarray, scale: float) -> np.ndarray:
+    y = keep.astype(x.dtype)  # quicker than the cast within a product
+    y *= x
+    y *= scale
+    return y
 
 
 def _compare_dropout(result: tuple[Any, ...], twin: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -39,7 +46,7 @@ def _unpack(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _dropout_backward(dy: np.ndarray, mask: np.ndarray, scale: float) -> np.ndarray:
-    return dy * _unpack(mask, dy.shape) * scale
+    return _kept(dy, _unpack(mask, dy.shape), scale)
 
 
 def _demos() -> Iterator[Demo]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastnorm._ops.common.example import Demo, Drawn, Example, WarmUpOnly, data
-from fastnorm._ops.softmax.examples import plain_softmax
 
 
 def _targets(rows: int, classes: int) -> Drawn:
@@ -25,13 +24,16 @@ def _paths() -> Iterator[Example]:
 
 def _loss(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
-    return np.log(np.exp(shifted).sum(-1)) - shifted[np.arange(len(targets)), targets]
+    chosen = shifted[np.arange(len(targets)), targets]
+    return np.log(np.exp(shifted, out=shifted).sum(-1)) - chosen
 
 
 def _gradient(dy: np.ndarray, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    excess = plain_softmax(logits)
-    excess[np.arange(len(targets)), targets] -= 1
-    return excess * dy[:, None]
+    dlogits = logits - logits.max(-1, keepdims=True)
+    np.exp(dlogits, out=dlogits)
+    dlogits *= (dy / dlogits.sum(-1))[:, None]
+    dlogits[np.arange(len(targets)), targets] -= dy
+    return dlogits
 
 
 def _demos() -> Iterator[Demo]:

@@ -1,6 +1,6 @@
 """Calls of the norms, for warm-up, the demo and the tests."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -78,24 +78,40 @@ def _one_statistic_given() -> Iterator[Example]:
         yield WarmUpOnly("deep_norm_backward", "one statistic", x, x, x, alpha=1, axis=axis, rstd=data(2))
 
 
+def _row_means(x: np.ndarray, factors: np.ndarray | None = None) -> np.ndarray:
+    """Of `x`, or of its products with `factors`. A dot product is NumPy's quickest sum, and needs no temporary."""
+    length = x.shape[-1]
+    return np.asarray(np.vecdot(x, np.ones(length, x.dtype) if factors is None else factors)[..., None] / length)
+
+
 def _standardise(x: np.ndarray, centre: bool = True, eps: float = 1e-5) -> tuple[np.ndarray, np.ndarray]:
     if centre:
-        x = x - x.mean(-1, keepdims=True)
-    rstd = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
-    return x * rstd, rstd
+        x = x - _row_means(x)
+    rstd = 1 / np.sqrt(_row_means(x, x) + eps)
+    return np.multiply(x, rstd, out=x if centre else None), rstd
 
 
-def _norm(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, centre: bool = True, eps: float = 1e-5) -> np.ndarray:
-    return _standardise(x, centre, eps)[0] * weight + bias
+def _norm(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None = None, centre: bool = True, eps: float = 1e-5
+) -> np.ndarray:
+    y, _ = _standardise(x, centre, eps)
+    y *= weight
+    if bias is not None:
+        y += bias
+    return y
 
 
 def _norm_backward(
     dy: np.ndarray, x: np.ndarray, weight: np.ndarray, centre: bool = True, eps: float = 1e-5
 ) -> tuple[Any, ...]:
     h, rstd = _standardise(x, centre, eps)
-    g = dy * weight
-    t = rstd * (g - h * (g * h).mean(-1, keepdims=True))
-    return t - t.mean(-1, keepdims=True) if centre else t, (dy * h).sum(0), dy.sum(0)
+    dx, dweight = dy * weight, np.einsum("ij,ij->j", dy, h)
+    h *= _row_means(dx, h)
+    dx -= h
+    if centre:
+        dx -= _row_means(dx)
+    dx *= rstd
+    return dx, dweight, dy.sum(0)
 
 
 def _deep_norm_backward(dy: np.ndarray, x: np.ndarray, gx: np.ndarray, weight: np.ndarray) -> tuple[Any, ...]:
@@ -118,18 +134,35 @@ def _add_norm_backward(
     dy: np.ndarray, dsum: np.ndarray, total: np.ndarray, weight: np.ndarray, centre: bool = True
 ) -> tuple[Any, ...]:
     dx, dweight, dbias = _norm_backward(dy, total, weight, centre)
-    return dx + dsum, dweight, dbias
+    dx += dsum
+    return dx, dweight, dbias
 
 
-def _channel_norm_backward(dy: np.ndarray, x: np.ndarray, *, axes: tuple[int, ...]) -> tuple[Any, ...]:
-    rstd = 1 / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
-    h = (x - x.mean(axes, keepdims=True)) * rstd
-    dx = rstd * (dy - dy.mean(axes, keepdims=True) - h * (dy * h).mean(axes, keepdims=True))
-    return dx, (dy * h).sum((0, 2, 3)), dy.sum((0, 2, 3))
+def _standardise_planes(x: np.ndarray, pool: Callable[[np.ndarray], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """`x` is (samples, channels, positions). `pool` turns the means of its planes into those that the norm uses."""
+    h = x - pool(_row_means(x))
+    rstd = 1 / np.sqrt(pool(_row_means(h, h)) + 1e-5)
+    h *= rstd
+    return h, rstd
+
+
+def _over_samples(means: np.ndarray) -> np.ndarray:
+    return np.asarray(means.mean(0))
+
+
+def _channel_norm_backward(dy: np.ndarray, x: np.ndarray, pool: Callable[[np.ndarray], np.ndarray]) -> tuple[Any, ...]:
+    planes = dy.reshape(*dy.shape[:2], -1)
+    h, rstd = _standardise_planes(x.reshape(planes.shape), pool)
+    slopes, means = _row_means(planes, h), _row_means(planes)
+    h *= -pool(slopes)
+    h += planes
+    h -= pool(means)
+    h *= rstd
+    return h.reshape(x.shape), *(each.sum((0, 2)) * planes.shape[-1] for each in (slopes, means))
 
 
 def _batch_norm(x: np.ndarray) -> np.ndarray:
-    return (x - x.mean((0, 2, 3), keepdims=True)) / np.sqrt(x.var((0, 2, 3), keepdims=True) + 1e-5)
+    return _standardise_planes(x.reshape(*x.shape[:2], -1), _over_samples)[0].reshape(x.shape)
 
 
 def _deep_norm(x: np.ndarray, gx: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -140,7 +173,7 @@ def _demos() -> Iterator[Demo]:
     title, x, w = "1024 x 768", data(1024, 768), weights(768)  # activations of BERT-base
     yield Demo("layer_norm", title, x, w, w, numpy=_norm)
     yield Demo("layer_norm_backward", title, x, x, w, numpy=_norm_backward)
-    yield Demo("rms_norm", title, x, w, numpy=lambda x, weight: _standardise(x, centre=False)[0] * weight)
+    yield Demo("rms_norm", title, x, w, numpy=partial(_norm, centre=False))
     yield Demo("rms_norm_backward", title, x, x, w, numpy=partial(_norm_backward, centre=False))
     yield Demo("deep_norm", title, x, x, w, w, alpha=2.0, numpy=_deep_norm)
     yield Demo("deep_norm_backward", title, x, x, x, w, alpha=2.0, numpy=_deep_norm_backward)
@@ -151,10 +184,15 @@ def _demos() -> Iterator[Demo]:
     yield Demo("add_rms_norm_backward", title, x, x, x, w, numpy=partial(_add_norm_backward, centre=False))
     title, x = "8 x 64 x 28^2", data(8, 64, 28, 28)
     yield Demo(
-        "group_norm_backward", title, x, x, 64, numpy=lambda dy, x, _: _channel_norm_backward(dy, x, axes=(2, 3))
+        "group_norm_backward",
+        title,
+        x,
+        x,
+        64,
+        numpy=lambda dy, x, _: _channel_norm_backward(dy, x, lambda means: means),
     )
     yield Demo("batch_norm", title, x, numpy=_batch_norm)
-    yield Demo("batch_norm_backward", title, x, x, numpy=partial(_channel_norm_backward, axes=(0, 2, 3)))
+    yield Demo("batch_norm_backward", title, x, x, numpy=partial(_channel_norm_backward, pool=_over_samples))
 
 
 def _split_rows() -> Iterator[Example]:

@@ -40,27 +40,26 @@ def _paths() -> Iterator[Example]:
     yield from _calls(WarmUpOnly, "channels last", x, dy, 3, 2, 1, order="K")
 
 
-def _corners(x: np.ndarray) -> list[np.ndarray]:
-    return [x[..., row::2, column::2] for row in (0, 1) for column in (0, 1)]
-
-
-def _max_pool(x: np.ndarray, size: int) -> np.ndarray:
-    a, b, c, d = _corners(x)
-    return np.maximum(np.maximum(a, b), np.maximum(c, d))
+def _pool(combine: np.ufunc, x: np.ndarray) -> np.ndarray:
+    """Rows first, which halves the work on strided columns."""
+    rows = combine(x[..., ::2, :], x[..., 1::2, :]).reshape(-1, 2)
+    return np.asarray(combine(rows[:, 0], rows[:, 1])).reshape(*x.shape[:2], x.shape[2] // 2, -1)
 
 
 def _spread(dy: np.ndarray) -> np.ndarray:
-    return dy.repeat(2, -1).repeat(2, -2)
+    return np.stack([dy, dy], -1).reshape(*dy.shape[:-1], -1).repeat(2, -2)
 
 
 def _max_pool_backward(dy: np.ndarray, x: np.ndarray, size: int) -> np.ndarray:
-    return _spread(dy) * (x == _spread(_max_pool(x, size)))
+    dx = _spread(dy)
+    dx *= x == _spread(_pool(np.maximum, x))
+    return dx
 
 
 def _demos() -> Iterator[Demo]:
     title, x = "64 x 112 x 112, 2 x 2", data(1, 64, 112, 112)
-    yield Demo("max_pool", title, x, 2, numpy=_max_pool)
-    yield Demo("avg_pool", title, x, 2, numpy=lambda x, size: sum(_corners(x)) / 4)
+    yield Demo("max_pool", title, x, 2, numpy=lambda x, size: _pool(np.maximum, x))
+    yield Demo("avg_pool", title, x, 2, numpy=lambda x, size: _pool(np.add, x) / 4)
     dy = data(1, 64, 56, 56)
     yield Demo("max_pool_backward", title, dy, x, 2, numpy=_max_pool_backward)
     yield Demo("avg_pool_backward", title, dy, x.shape, 2, numpy=lambda dy, shape, size: _spread(dy / 4))

@@ -7,13 +7,17 @@ import numpy as np
 from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, data
 
 
-def plain_softmax(x: np.ndarray) -> np.ndarray:
-    e = np.exp(x - x.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
+def plain_softmax(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    y: np.ndarray = np.subtract(x, x.max(-1, keepdims=True), out=out)
+    np.exp(y, out=y)
+    y *= 1 / y.sum(-1, keepdims=True)
+    return y
 
 
-def _plain_backward(dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return y * (dy - (dy * y).sum(-1, keepdims=True))
+def plain_softmax_backward(dy: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    dx: np.ndarray = np.subtract(dy, np.vecdot(dy, y)[..., None], out=out)
+    dx *= y
+    return dx
 
 
 def _gradients() -> Iterator[Example]:
@@ -23,7 +27,7 @@ def _gradients() -> Iterator[Example]:
     yield Example("softmax_backward", "channels", planes, planes, 1, batch=[0, 1])
     yield Example("softmax_backward", "large row", row, row)
     yield WarmUpOnly("softmax_backward", "one row", row, row)
-    yield Demo("softmax_backward", "12 x 256 x 256", scores, scores, numpy=_plain_backward)
+    yield Demo("softmax_backward", "12 x 256 x 256", scores, scores, numpy=plain_softmax_backward)
 
 
 EXAMPLES = [
