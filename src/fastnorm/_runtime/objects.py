@@ -15,7 +15,7 @@ from fastnorm._runtime.machine import WORD, c_function, words
 
 # Byte offsets in PyObject, PyArrayObject and PyArray_Descr, fixed by the stable ABIs of Python and NumPy.
 _HEAD = object.__basicsize__
-TYPE, DATA, NDIM, SHAPE, STRIDES, _OWNER, DTYPE, FLAGS = range(_HEAD - WORD, _HEAD + 7 * WORD, WORD)
+TYPE, DATA, NDIM, SHAPE, STRIDES, OWNER, DTYPE, FLAGS = range(_HEAD - WORD, _HEAD + 7 * WORD, WORD)
 TYPE_CODES = _HEAD + WORD  # kind, character, byte order and type number share this word
 WRITEABLE = 0x400
 
@@ -50,23 +50,28 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-@functools.cache
-def array_constructor() -> int:
-    """The address of PyArray_NewFromDescr."""
+def table_entry(capsule: Any, name: bytes | None, index: int) -> int:
+    """A word of the table of C functions that a library publishes in a capsule."""
     open_capsule = _python_function(
         "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
     )
-    return int(open_capsule(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)[_NEW_FROM_DESCR])
+    return int(open_capsule(capsule, name)[index])
+
+
+@functools.cache
+def array_constructor() -> int:
+    """The address of PyArray_NewFromDescr."""
+    return table_entry(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None, _NEW_FROM_DESCR)
 
 
 class _MethodDef(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def built_in(function: Callable[[int, int, int], int]) -> Any:
+def built_in(function: Callable[[int, int, int], int], known: tuple[Any, ...] = _KNOWN) -> Any:
     """Compile `function(known, arguments, count)` into a function that Python calls as cheaply as `len`."""
     name = function.__name__.lstrip("_")
     definition = _MethodDef(name.encode(), jit.entry_point(name, "", lambda: function), _METH_FASTCALL, None)
     jit.keep_forever(definition)
     define = _python_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return define(ctypes.addressof(definition), _KNOWN, None)
+    return define(ctypes.addressof(definition), known, None)

@@ -1,0 +1,54 @@
+"""Linear layers."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fastnorm
+from fastnorm.torch._host import shape_only
+from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
+from fastnorm.torch._operator import Needs, Operator, Tensors
+from fastnorm.torch._routes import factors, is_small, mirrors, require
+
+
+class _Linear(Operator):
+    tensors, gradients = "Tensor input, Tensor weight, Tensor? bias", 3
+
+    def result(self, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+        return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+    def forward(self, y: Any, x: Any, weight: Any, bias: Any) -> Tensors:
+        fastnorm.linear(x, weight, bias, out=y)
+        return ()
+
+    def keep(self, needs: Needs, tensors: Tensors, y: Tensor, statistics: Tensors) -> Tensors:
+        x, weight, bias = tensors
+        return x if needs[1] else shape_only(x), weight, bias
+
+    def backward(self, out: Any, needs: Needs, dy: Any, x: Any, weight: Any, bias: Any) -> None:
+        fastnorm.linear_backward(dy, x, weight, needs=needs, out=out)
+
+    in_pytorch = staticmethod(F.linear)
+
+
+_linear = _Linear("linear")
+
+
+@mirrors(F.linear)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute ``input @ weight.T + bias``, as ``torch.nn.functional.linear`` does."""
+    input, weight, bias = factors(input, weight, bias)
+    require(weight.dim() == 2 and weight.dtype == input.dtype)
+    require(bias is None or (bias.dim() == 1 and bias.shape[0] == weight.shape[0] and bias.dtype == input.dtype))
+    return _linear(input, weight, bias)[0]
+
+
+class Linear(Layer, nn.Linear):
+    """``torch.nn.Linear`` on fastnorm's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = weight_and_bias(self)
+        return (F.linear if is_small(input, Smallest.PRODUCT // (self.out_features or 1)) else linear)(
+            input, weight, bias
+        )

@@ -1,0 +1,162 @@
+"""Putting a whole model on the kernels, and saying what became of each layer."""
+
+import collections
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+import fastnorm
+from fastnorm.torch._frozen import Frozen, FrozenAttention, FrozenConv, FrozenConvTranspose, FrozenLinear
+from fastnorm.torch._huggingface import AttentionConfig, asks_the_registry, redirect_attention
+from fastnorm.torch._layer import Layer, is_ours, mixed, original_class
+from fastnorm.torch._rewritten import FrozenRewritten, Rewritten, rewritten_graph
+from fastnorm.torch._standard import OURS, objection, torch_class
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_FROZEN: dict[type, type[Frozen]] = {
+    nn.Linear: FrozenLinear,
+    nn.MultiheadAttention: FrozenAttention,
+    **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], FrozenConv),
+    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], FrozenConvTranspose),
+}
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
+
+
+def _give_class(module: nn.Module, layer: type[Layer]) -> None:
+    module.__class__ = mixed(layer, original_class(module))
+
+
+def _convert_layer(module: nn.Module) -> None:
+    if asks_the_registry(module):
+        redirect_attention(module)
+    elif torch_class(module) in OURS and not isinstance(module, Layer) and not objection(module):
+        _give_class(module, OURS[torch_class(module)])
+
+
+def convert(model: _Model) -> _Model:
+    """Put fastnorm's kernels under every standard layer of a model, in place.
+
+    The model keeps its parameters, state dict, hooks, ties and mode, and trains as before. No weight is cached.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model.
+    """
+    _check_model(model)
+    for module in model.modules():
+        _convert_layer(module)
+        graph = None if isinstance(module, Layer) else rewritten_graph(module, is_frozen=False)
+        # People step through a model's own code, so a block keeps it unless its attention is at stake.
+        if graph and (not module._modules or any("attention" in gain for gain in graph.gains)):
+            _give_class(module, Rewritten)
+    return model
+
+
+def _copy(model: _Model) -> _Model:
+    """``weight_norm`` and pruning leave results of autograd in a module, which `deepcopy` refuses."""
+    held = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
+    return copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf})
+
+
+def _can_pack(module: nn.Module) -> bool:
+    is_standard = torch_class(module) in _FROZEN and not objection(module)
+    return is_standard and all(weight.is_cpu for weight in module.parameters(recurse=False))
+
+
+def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
+    """Return a frozen copy of a model for inference.
+
+    It packs the weights, folds batch norms, fuses activations and residuals, and keeps images channels-last.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It is left alone, and later changes to it do not reach the copy.
+    quantize : {None, "int8", "q8_0", "q4_0"}
+        For the weights of linear layers, as in `fastnorm.pack_weight`.
+
+    Returns
+    -------
+    torch.nn.Module
+        In evaluation mode, with the model's methods and attributes. It takes any batch size and length.
+    """
+    _check_model(model)
+    fastnorm.pack_weight([[0.0]], quantize=quantize)  # refuses an unknown format
+    with torch.inference_mode(False), torch.no_grad():
+        frozen = _copy(model)
+        frozen.eval()
+        for weight in frozen.parameters():
+            weight.requires_grad = False
+        for module in frozen.modules():
+            if isinstance(module, Frozen):
+                module._thaw()
+            if isinstance(module, (Frozen, Rewritten)):
+                module.__class__ = original_class(module)
+            _convert_layer(module)
+            if _can_pack(module):
+                _give_class(module, _FROZEN[torch_class(module)])
+                module._freeze(quantize)
+        for module in frozen.modules():
+            if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
+                _give_class(module, FrozenRewritten)
+                module._quantize = quantize
+    return frozen
+
+
+def _outcome(module: Any) -> tuple[str, str] | None:
+    """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
+    if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
+        return "replaced", ", ".join(dict.fromkeys(graph.gains))
+    if isinstance(config := vars(module).get("config"), AttentionConfig):
+        if (chosen := config._attn_implementation) != "fastnorm":
+            return "left", f"its attention implementation is {chosen!r}, not 'sdpa'"
+        return "replaced", "attention"
+    if torch_class(module) in OURS and (reason := objection(module)):
+        return "left", reason
+    if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
+        return "left", f"it is on {min(devices)}"
+    if isinstance(module, Frozen):
+        quantize = module._packed.weight.quantize if isinstance(module, FrozenLinear) else None
+        return "replaced", f"packed as {quantize}" if quantize else "packed"
+    if is_ours(type(module)) or type(module).__module__ == "fastnorm.torch":
+        return "replaced", "on the kernels"
+    if torch_class(module) in OURS:
+        return "left", "it has not been converted"
+    return None if module._modules else ("left", "fastnorm has no faster kernel for it")
+
+
+def report(model: nn.Module) -> str:
+    """Say which modules `convert` or `optimize` replaced, and which they left on PyTorch, with the reason.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        What either function returned.
+
+    Returns
+    -------
+    str
+        A line for each class and outcome, with the number of such modules and the names of the first few.
+    """
+    _check_model(model)
+    names = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        if outcome := _outcome(module):
+            names[*outcome, type(module).__name__].append(name or "the model")
+    ordered = sorted(names.items(), key=lambda item: item[0][0] == "left")
+    return "\n".join(
+        f"{verdict:8} {len(paths):3} x {kind}: {reason} ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)})"
+        for (verdict, reason, kind), paths in ordered
+    )

@@ -1,0 +1,151 @@
+"""A pair of kernels as PyTorch sees it: under autograd, and as the operators ``fastnorm::name`` and its backward."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fastnorm.torch._host import FLOATS, as_arrays, on_torch_threads
+from fastnorm.torch._routes import are_ordinary, is_captured, is_transformed, require
+
+Needs = Sequence[bool]
+Tensors = Sequence[Any]  # each a tensor or None
+
+_library = torch.library.Library("fastnorm", "DEF")
+
+
+class Operator:
+    """Its arguments are tensors and then options. Eager calls go round PyTorch's dispatcher, which is slow for Python.
+
+    A subclass defines these methods, in which `arguments` are those of the call:
+
+    - `result(*arguments)` allocates `y`, and so is also the fake kernel.
+    - `forward(y, *arguments)` runs on arrays, and returns the statistics.
+    - `backward(out, needs, dy, *kept, *options)` runs on arrays.
+    - `in_pytorch(*arguments)` gives the same result by operators that can be differentiated again.
+    """
+
+    tensors: ClassVar[str]  # as in a schema; those with a gradient come first
+    options: ClassVar[str] = ""
+    gradients: ClassVar[int] = 1
+    result: Any
+    forward: Any
+    backward: Any
+    in_pytorch: Any
+
+    def __init__(self, name: str) -> None:
+        self._count, options = self.tensors.count("Tensor"), f", {self.options}" if self.options else ""
+        self._registered = _define(name, self.tensors + options, self._listed, self._fake)
+        self._registered_backward = _define(
+            f"{name}_backward",
+            f"Tensor dy, Tensor?[] kept, bool[] needs{options}",
+            lambda dy, kept, needs, *rest: _present(self._gradients(dy, kept, needs, rest)),
+            lambda dy, kept, needs, *rest: _present(self.new_gradients(dy, kept, needs)),
+        )
+        torch.library.register_autograd(
+            self._registered, lambda ctx, dys: self.differentiate(ctx, dys[0]), setup_context=self._set_up, lib=_library
+        )
+
+    def statistics(self, *arguments: Any) -> list[Tensor]:
+        """Fakes of what `forward` returns."""
+        return []
+
+    def keep(self, needs: Needs, tensors: Tensors, y: Tensor, statistics: Tensors) -> Tensors:
+        """What the backward pass reads."""
+        return *tensors, *statistics
+
+    def new_gradients(self, dy: Tensor, kept: Tensors, needs: Needs) -> list[Tensor | None]:
+        return [torch.empty_like(like) if need else None for like, need in zip(kept, needs, strict=False)]
+
+    def differentiable_gradients(self, dy: Tensor, kept: Tensors, needs: Needs, *options: Any) -> Tensors:
+        """For second derivatives, and for a `dy` that the kernels cannot read."""
+        again = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            inputs = [_alias(each) if need else each for each, need in zip(kept, needs, strict=False)]
+            y = self.in_pytorch(*inputs, *kept[len(needs) : self._count], *options)
+            wanted = [each for each, need in zip(inputs, needs, strict=True) if need]
+            return _spread(torch.autograd.grad(y, wanted, dy, create_graph=again), needs)
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        """`y`, and then the statistics."""
+        require(arguments[0].dtype in FLOATS)
+        if is_captured():
+            results: Sequence[Tensor] = self._registered(*arguments)
+            return results
+        y, statistics = self._run(arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            y = _Attach.apply(*arguments, (self, y, statistics))
+        return y, *statistics
+
+    def _run(self, arguments: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:
+        arrays, y = as_arrays(*arguments), self.result(*arguments)
+        return y, [*map(torch.from_numpy, on_torch_threads(self.forward, *as_arrays(y), *arrays))]
+
+    def _listed(self, *arguments: Any) -> list[Tensor]:
+        y, statistics = self._run(arguments)
+        return [y, *statistics]
+
+    def _fake(self, *arguments: Any) -> list[Tensor]:
+        return [self.result(*arguments), *self.statistics(*arguments)]
+
+    def _set_up(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        self.remember(ctx, inputs, output[0], output[1:])
+
+    def remember(self, ctx: Any, arguments: Sequence[Any], y: Tensor, statistics: Tensors) -> None:
+        ctx.needs = [each is not None and each.requires_grad for each in arguments[: self.gradients]]
+        ctx.options = arguments[self._count :]
+        ctx.save_for_backward(*self.keep(ctx.needs, arguments[: self._count], y, statistics))
+
+    def _gradients(self, dy: Tensor, kept: Tensors, needs: Needs, options: Sequence[Any]) -> list[Tensor | None]:
+        arrays, out = as_arrays(dy, *kept), self.new_gradients(dy, kept, needs)
+        on_torch_threads(self.backward, as_arrays(*out), needs, *arrays, *options)
+        return out
+
+    def differentiate(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        kept, needs, options = ctx.saved_tensors, ctx.needs, ctx.options
+        try:
+            require(not torch.is_grad_enabled() and not is_transformed() and are_ordinary((dy, *kept)))
+            if is_captured():
+                gradients = _spread(self._registered_backward(dy, kept, needs, *options), needs)
+            else:
+                gradients = self._gradients(dy, kept, needs, options)
+        except NotImplementedError:
+            gradients = self.differentiable_gradients(dy, kept, needs, *options)
+        return *gradients, *[None] * (self._count - self.gradients + len(options))
+
+
+class _Attach(torch.autograd.Function):
+    """Gives a finished result its place in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.operator, y, statistics = arguments[-1]
+        ctx.operator.remember(ctx, arguments[:-1], y, statistics)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.operator.differentiate(ctx, dy), None
+
+
+def _define(name: str, parameters: str, kernel: Any, fake: Any) -> Any:
+    _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"fastnorm::{name}", fake, lib=_library)
+    return getattr(torch.ops.fastnorm, name).default
+
+
+def _alias(x: Tensor) -> Tensor:
+    """With a gradient of its own, even if `x` is passed twice or is a stand-in."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+
+
+def _present(gradients: Tensors) -> list[Tensor]:
+    return [each for each in gradients if each is not None]
+
+
+def _spread(gradients: Tensors, needs: Needs) -> Tensors:
+    each = iter(gradients)
+    return [next(each) if need else None for need in needs]

@@ -1,0 +1,102 @@
+"""Weights that will not change, packed for the kernels, and the inference calls on them."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+import fastnorm
+from fastnorm.torch._convolutions import Geometry
+from fastnorm.torch._host import FLOATS, as_arrays, is_channels_last, new_image, on_torch_threads
+from fastnorm.torch._routes import factors, is_inference, require
+
+REFUSALS = NotImplementedError, TypeError, ValueError  # each comes before anything is written
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return as_arrays(tensor)[0]
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """Most checkpoints hold 16-bit values even when loaded as float32, and those stream from memory twice as fast."""
+    for dtype in (torch.bfloat16, torch.float16) if weight.dtype == torch.float32 else ():
+        if torch.equal(weight[:1].to(dtype), weight[:1]) and torch.equal(narrow := weight.to(dtype), weight):
+            return narrow
+    return weight
+
+
+def _input(x: Any, residual: Any) -> Tensor:
+    require(is_inference(x) and x.dtype in FLOATS)
+    x = factors(x)[0]
+    require(residual is None or (is_inference(residual) and residual.dtype == x.dtype))
+    return x  # type: ignore[no-any-return]
+
+
+class PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, quantize: str | None) -> None:
+        quantize = None if weight.dtype == torch.float64 else quantize
+        self.weight = fastnorm.pack_weight(_array(weight if quantize else _narrowest(weight)), quantize=quantize)
+        self.bias, self._features, self._unpacked = bias, weight.shape[0], dict[Any, Tensor]()
+
+    def __call__(self, x: Tensor, activation: str | None = None, residual: Any = None) -> Tensor:
+        x = _input(x, residual)
+        y = x.new_empty((*x.shape[:-1], self._features))
+        source, bias, addend, out = as_arrays(x, self.bias, residual, y)
+        on_torch_threads(fastnorm.linear, source, self.weight, bias, activation=activation, residual=addend, out=out)
+        return y
+
+    def unpacked(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The weight for PyTorch's own code, which is kept from then on."""
+        if (dtype, device) not in self._unpacked:
+            plain = self.weight.unpack()
+            is_bfloat16 = plain.dtype == ml_dtypes.bfloat16
+            # A lasting tensor must be a real one, whatever is being traced.
+            with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+                weight = torch.from_numpy(plain.astype(np.float32) if is_bfloat16 else plain)
+                self._unpacked = {(dtype, device): weight.to(device, dtype)}
+        return self._unpacked[dtype, device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unpacked": {}}
+
+
+class PackedConvolution:
+    """Packs at its first call: a convolution that is folded with its batch norm may never be called alone."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry, norm: Any = None) -> None:
+        self.weight, self.bias, self.geometry, self.norm = weight, bias, geometry, norm
+
+    @functools.cached_property
+    def _packed(self) -> tuple[fastnorm.PackedFilter, Tensor | None]:
+        weight, bias = (self.weight, self.bias) if self.norm is None else self._folded()
+        transposed = bool(self.geometry.output_padding)
+        return fastnorm.pack_filter(_array(weight), groups=self.geometry.groups, transposed=transposed), bias
+
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        norm, groups, wide = self.norm, self.geometry.groups, torch.promote_types(self.weight.dtype, torch.float32)
+        scale = (norm.running_var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+        bias = ((0 if self.bias is None else self.bias) - norm.running_mean.double()) * scale
+        by_group = self.weight.unflatten(0, (groups, -1))
+        channels = (groups, 1, -1) if self.geometry.output_padding else (groups, -1, 1)
+        weight = (by_group * scale.view(*channels, *[1] * len(self.geometry.stride))).flatten(0, 1)
+        return weight.to(wide), (bias if norm.bias is None else bias + norm.bias).to(wide)
+
+    def __call__(
+        self, x: Tensor, activation: str | None = None, residual: Any = None, channels_last: bool | None = None
+    ) -> Tensor:
+        x = _input(x, residual)
+        require(x.dim() == self.weight.dim())
+        (weight, bias), shape = self._packed, self.geometry.result_shape(x.shape, self.weight.shape)
+        y = new_image(
+            x, shape, is_channels_last(x) or is_channels_last(self.weight) if channels_last is None else channels_last
+        )
+        source, bias, addend, out = as_arrays(x, bias, residual, y)
+        on_torch_threads(self.geometry.forward, source, weight, bias, activation=activation, residual=addend, out=out)
+        return y
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_packed"}

@@ -1,0 +1,90 @@
+"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from fastnorm.torch import _formulas, _fusion, _layouts
+from fastnorm.torch._graph import Graph
+from fastnorm.torch._layer import Layer
+from fastnorm.torch._routes import is_captured, is_transformed
+from fastnorm.torch._tracing import count_inputs, trace
+
+_MOST_PROGRAMS = 4  # for training, for evaluation and after a change or two; a module that keeps changing is left alone
+_TABLES = "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = None) -> Graph | None:
+    """None if nothing is gained. The children of a frozen module are part of its graph."""
+    traced = trace(module, inlines=is_frozen)
+    if traced is None:
+        return None
+    graph = Graph(module, traced)
+    if is_frozen:
+        _fusion.drop_identities(graph)
+    _formulas.find_activations(graph)
+    _formulas.find_rms_norms(graph)
+    if is_frozen:
+        _fusion.fuse(graph, quantize)
+        _layouts.keep_channels_last(graph)
+    _formulas.use_kernels(graph)
+    return graph if graph.gains else None
+
+
+class _Program:
+    """A graph as a function, and the state of the modules from which it was traced."""
+
+    def __init__(self, module: "Rewritten") -> None:
+        graph, self.inputs = module._rewritten_graph(), count_inputs(module)
+        self.forward = None
+        if graph:
+            code = graph.fx.python_code("self")
+            exec(code.src, code.globals)
+            self.forward = code.globals["forward"]
+        states = [vars(each) for each in module.modules()]
+        self._state = [*states, *(state[name] for state in states for name in _TABLES)]
+        self._snapshot = [table.copy() for table in self._state]
+
+    def holds(self) -> bool:
+        try:
+            return self._state == self._snapshot  # by identity, where nothing has changed
+        except (RuntimeError, ValueError):  # one array has taken another's place
+            return False
+
+
+# Kept apart from the modules, so that a copy or a pickle holds none, and traces its own.
+_programs: weakref.WeakKeyDictionary[nn.Module, list[_Program]] = weakref.WeakKeyDictionary()
+
+
+def _program_of(module: "Rewritten") -> _Program | None:
+    programs = _programs.get(module) or _programs.setdefault(module, [])
+    for program in programs:
+        if program.holds():
+            return program
+    if len(programs) >= _MOST_PROGRAMS:
+        return None
+    programs.append(program := _Program(module))
+    return program
+
+
+class Rewritten(Layer):
+    """Its children keep their own meaning, so the original forward pass serves every call that the graph does not."""
+
+    def _rewritten_graph(self) -> Graph | None:
+        return rewritten_graph(self, is_frozen=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (is_captured() or kwargs or is_transformed() or every_module._has_any_global_hook()):
+            program = _program_of(self)
+            if program and program.forward and [*map(type, args)] == [Tensor] * program.inputs:
+                return program.forward(self, *args)
+        return super().forward(*args, **kwargs)
+
+
+class FrozenRewritten(Rewritten):
+    _quantize: str | None = None
+
+    def _rewritten_graph(self) -> Graph | None:
+        return rewritten_graph(self, is_frozen=True, quantize=self._quantize)

@@ -1,0 +1,145 @@
+"""Which calls reach the kernels, and how the others get to PyTorch."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, has_torch_function
+from torch.utils._device import DeviceContext
+
+from fastnorm.torch._host import FLOATS
+
+_P = ParamSpec("_P")
+
+MIRRORS: dict[Callable[..., Any], Callable[..., Any]] = {}  # PyTorch's functions, and ours
+
+_ORDINARY = {Tensor, nn.Parameter, FakeTensor, FunctionalTensor}
+# oneDNN's matrix units multiply bfloat16 several times as fast as any vector code.
+_FASTER_IN_PYTORCH = {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
+
+
+class InvalidCallError(ValueError, RuntimeError):
+    """A call that both libraries refuse. fastnorm's callers catch the first base, and PyTorch's the second."""
+
+
+def require(condition: object) -> None:
+    """Pass the call on to PyTorch, unless the condition holds."""
+    if not condition:
+        raise NotImplementedError("fastnorm's kernels do not serve this call")
+
+
+def is_captured() -> bool:
+    """Whether something records or intercepts operators, and so must see ours."""
+    if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        return True
+    return torch._C._is_torch_function_mode_enabled() and not all(
+        isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode autograd or `jit.trace` is at work, which know PyTorch's operators alone."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
+
+
+def is_small(x: Any, elements: int) -> bool:
+    """Whether PyTorch would be done before a kernel starts. A captured graph has to serve every size."""
+    if is_dynamo_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack():
+        return False
+    return _is_tracing() or x.numel() < elements
+
+
+def are_ordinary(things: Sequence[Any]) -> bool:
+    """Whether the tensors among them have no meaning of their own."""
+    if not is_captured() and not has_torch_function(things):
+        return True  # reading their memory checks the rest
+    if torch.onnx.is_in_onnx_export():
+        return False
+    tensors = [thing for thing in things if isinstance(thing, (Tensor, torch.fx.Proxy))]
+    return all(
+        type(tensor) in _ORDINARY and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+        for tensor in tensors
+    )
+
+
+def is_inference(x: Any) -> bool:
+    """Whether a plain tensor needs nothing but its result."""
+    if is_captured() or is_transformed() or type(x) is not Tensor:
+        return False
+    return not (x.requires_grad and torch.is_grad_enabled())
+
+
+def factors(*tensors: Any) -> tuple[Any, ...]:
+    """The arguments of a product. Within ``torch.autocast``, PyTorch lowers their floats, all but float64."""
+    if torch.is_autocast_enabled("cpu"):
+        low, lowered = torch.get_autocast_dtype("cpu"), FLOATS - {torch.float64}
+        tensors = tuple([each.to(low) if each is not None and each.dtype in lowered else each for each in tensors])
+    require(tensors[0].dtype not in _FASTER_IN_PYTORCH and not tensors[0].is_nested)
+    return tensors
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """Integers and bools become float64, as in the array functions."""
+    return x if x.is_floating_point() or x.is_complex() else x.double()
+
+
+class _BeneathSubclass(TorchFunctionMode):
+    """Shows a subclass of Tensor the call to PyTorch's function, and serves the call that it makes in turn."""
+
+    def __init__(self, theirs: Callable[..., Any]) -> None:
+        self._theirs = theirs
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not self._theirs or types:
+            return function(*args, **kwargs)
+        plain = [each.as_subclass(Tensor) if _is_thin_subclass(type(each)) else each for each in args]
+        return MIRRORS[function](*plain, **kwargs)
+
+
+def _is_thin_subclass(kind: type) -> bool:
+    """Its memory holds its values, as with MONAI's MetaTensor."""
+    has_own_operators = getattr(kind, "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+    return issubclass(kind, Tensor) and kind not in _ORDINARY and not has_own_operators
+
+
+def _on_pytorch(theirs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kinds = () if is_captured() else {type(each) for each in (*args, *kwargs.values()) if has_torch_function((each,))}
+    if len(kinds) == 1 and _is_thin_subclass(kind := next(iter(kinds))):
+        with _BeneathSubclass(theirs):
+            y = kind.__torch_function__(theirs, (kind,), args, kwargs)
+        if y is not NotImplemented:
+            return y
+    return theirs(*args, **kwargs)
+
+
+def mirrors(theirs: Callable[..., Any]) -> Callable[[Callable[_P, Tensor]], Callable[_P, Tensor]]:
+    """Give PyTorch's function each call that ours cannot take. A kernel refuses before it writes anything."""
+
+    def decorate(ours: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(ours)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if is_transformed() or not are_ordinary((*args, *kwargs.values()) if kwargs else args):
+                return _on_pytorch(theirs, args, kwargs)
+            try:
+                return ours(*args, **kwargs)
+            except (NotImplementedError, TypeError, IndexError):
+                pass
+            except ValueError as refusal:
+                try:
+                    return theirs(*args, **kwargs)
+                except (RuntimeError, TypeError) as error:
+                    raise InvalidCallError(*refusal.args) from error
+            return theirs(*args, **kwargs)
+
+        MIRRORS[theirs] = function
+        return function
+
+    return decorate

@@ -1,0 +1,61 @@
+"""The standard layers that have a class on our kernels, and why a module cannot take it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from fastnorm.torch import (
+    _activations,
+    _channel_norms,
+    _convolutions,
+    _dropout,
+    _linear,
+    _loss,
+    _norms,
+    _pooling,
+    _transformer,
+)
+from fastnorm.torch._host import FLOATS
+from fastnorm.torch._layer import is_ours
+
+_FAMILIES = _activations, _channel_norms, _convolutions, _dropout, _linear, _loss, _norms, _pooling, _transformer
+OURS: dict[type, Any] = {
+    getattr(nn, name): kind
+    for family in _FAMILIES
+    for name, kind in vars(family).items()
+    if isinstance(kind, type) and is_ours(kind) and hasattr(nn, name)
+}
+_COMPUTING = {"forward", "_conv_forward", "_apply_instance_norm", "_ff_block", "__call__", "_call_impl"}
+
+
+def torch_class(module: nn.Module) -> type:
+    """The nearest of its classes that PyTorch defines."""
+    kinds = (kind for kind in type(module).__mro__ if not is_ours(kind))
+    return next(kind for kind in kinds if getattr(nn, kind.__name__, None) is kind)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it computes something else than its `torch_class`."""
+    kinds = type(module).__mro__
+    between = [kind for kind in kinds[: kinds.index(torch_class(module))] if not is_ours(kind)]
+    return any(_COMPUTING & vars(each).keys() for each in (module, *between))
+
+
+def objection(module: nn.Module) -> str | None:
+    """Why a subclass of a standard layer has to stay as it is."""
+    if has_own_forward(module):
+        return "it has its own forward"
+    if is_parametrized(module) or {"weight", "bias", "in_proj_weight"} & vars(module).keys():
+        return "its weight is parametrised or pruned"
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy, and has not been called yet"
+    if getattr(module, "padding_mode", "zeros") != "zeros":
+        return f"its padding_mode is {module.padding_mode!r}"
+    for weight in module.parameters(recurse=False):
+        if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
+            return "its weight is no plain tensor"
+        if weight.dtype not in FLOATS:
+            return f"its weight has type {weight.dtype}"
+    return None
