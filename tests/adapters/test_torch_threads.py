@@ -12,10 +12,11 @@ from processes import TIMEOUT, needs_linux, run_alone
 
 import fastnorm as fn
 from fastnorm._runtime.openmp import runtime_of
-from fastnorm._runtime.threads import borrowed_team, current_team, on_team
+from fastnorm._runtime.threads import borrower, current_team
 
 torch = pytest.importorskip("torch")
 ft = pytest.importorskip("fastnorm.torch")
+host = pytest.importorskip("fastnorm.torch._host")
 
 pytestmark = needs_linux
 
@@ -38,6 +39,10 @@ def train(_=None):
     return same_bits([y.detach().numpy(), tensor.grad.numpy()], [expected, dx])
 
 
+def on_torchs(threads):
+    return borrower(lambda: runtime_of(torch._C.__file__), lambda: threads)
+
+
 def start_torch(threads):
     torch.set_num_threads(threads)
     torch.ones(2000, 2000).exp()
@@ -58,7 +63,7 @@ def test_no_thread_starts_or_ends():
 
 def follow_both_limits():
     def threads():
-        return ft._on_torch_threads(current_team).threads
+        return host.on_torch_threads(current_team).threads
 
     for count in 7, 1, 3:
         torch.set_num_threads(count)
@@ -76,9 +81,9 @@ def test_the_count_is_torchs_within_our_own_settings():
 @pytest.mark.parametrize("call", LARGE_CALLS, ids=str)
 def test_the_same_bits_on_either_pool(call):
     arrays = call.arrays(call.dtypes[0])
-    team = borrowed_team(runtime_of(torch._C.__file__), 5)  # more than the runtime grants, on a small machine
-    assert team.openmp
-    assert same_bits(on_team(team, call.run, arrays), call.run(arrays))
+    on_five = on_torchs(5)  # more than the runtime grants, on a small machine
+    assert on_five(current_team).openmp
+    assert same_bits(on_five(call.run, arrays), call.run(arrays))
 
 
 def test_several_python_threads():
@@ -127,9 +132,9 @@ def inside_a_parallel_region():
     start_torch(2)
     assert train()
     before, verdicts = count_threads(), []
-    team = borrowed_team(runtime_of(torch._C.__file__), 2)
+    on_two = on_torchs(2)
     x = np.ones((600, 700), np.float32)
-    member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: verdicts.append(on_team(team, fn.sum, x) == x.size))
+    member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: verdicts.append(on_two(fn.sum, x) == x.size))
     ctypes.CDLL(torch._C.__file__).GOMP_parallel(member, None, 2, 0)
     assert verdicts == [True, True]
     assert count_threads() == before + 1

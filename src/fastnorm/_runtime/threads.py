@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from threading import get_ident
+from threading import get_ident, local
 from typing import Any, TypeVar
 
 from fastnorm._runtime.board import MAX_THREADS
@@ -60,7 +60,18 @@ class _Block:
 _innermost: ContextVar[_Block | None] = ContextVar("fastnorm.num_threads", default=None)
 
 
+class _Loan(local):
+    """The team of one call from an adapter. Setting this costs a third of what a context variable does."""
+
+    team: Team | None = None
+
+
+_loan = _Loan()
+
+
 def current_team() -> Team:
+    if team := _loan.team:
+        return team
     block = _innermost.get()
     while block is not None:
         if block.thread == get_ident():
@@ -69,10 +80,22 @@ def current_team() -> Team:
     return _Process.team
 
 
-def borrowed_team(openmp: int, threads: int) -> Team:
-    """Another library's count of threads, and the threads themselves if it has an OpenMP runtime."""
-    own = current_team()
-    return _team(min(threads, own.threads if own.is_chosen else MAX_THREADS), True, openmp)
+def borrower(openmp: Callable[[], int], count: Callable[[], int]) -> Callable[..., Any]:
+    """Return `call(function, ...)`, which uses another library's count of threads, and its OpenMP runtime if any."""
+
+    @functools.cache
+    def borrowed(own: Team, threads: int) -> Team:
+        return _team(min(threads, own.threads if own.is_chosen else MAX_THREADS), True, openmp())
+
+    def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        outer = _loan.team
+        try:
+            _loan.team = borrowed(current_team(), count())
+            return function(*arguments, **keywords)
+        finally:
+            _loan.team = outer
+
+    return call
 
 
 def on_team(team: Team, function: Callable[..., _Result], /, *arguments: Any, **keywords: Any) -> _Result:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+import fastnorm
 from fastnorm.torch._graph import Graph
 from fastnorm.torch._layer import Smallest
-from fastnorm.torch._norms import rms_norm
+from fastnorm.torch._norms import inferred, rms_norm
 from fastnorm.torch._routes import MIRRORS, is_small
 
 # Two formulas made of these agree everywhere if they agree at a few points.
@@ -40,9 +41,10 @@ def find_activations(graph: Graph) -> None:
 
 
 def _last_axis_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    if weight is None or (weight.dtype == x.dtype and weight.shape == x.shape[-1:]):
-        return rms_norm(x, x.shape[-1:], weight, eps)
-    return weight * rms_norm(x, x.shape[-1:], None, eps)
+    if weight is not None and (weight.dtype != x.dtype or weight.dim() != 1 or weight.shape[0] == 1):
+        return weight * _last_axis_rms_norm(x, None, eps)
+    y = inferred(fastnorm.rms_norm, x, weight, None, eps)
+    return rms_norm(x, x.shape[-1:], weight, eps) if y is None else y
 
 
 def _orders(graph: Graph, node: Any, name: str) -> list[tuple[Any, ...]]:

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer, geometry_of
 from fastnorm.torch._layer import Layer
 from fastnorm.torch._linear import Linear, linear
-from fastnorm.torch._packed import REFUSALS, PackedConvolution, PackedLinear
-from fastnorm.torch._routes import is_inference, require
+from fastnorm.torch._packed import PackedConvolution, PackedLinear
+from fastnorm.torch._routes import REFUSALS, is_inference, require
 from fastnorm.torch._transformer import MultiheadAttention
 
 

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from fastnorm.torch._frozen import Frozen
 from fastnorm.torch._graph import Graph
-from fastnorm.torch._packed import REFUSALS, PackedConvolution, PackedLinear
+from fastnorm.torch._packed import PackedConvolution, PackedLinear
+from fastnorm.torch._routes import REFUSALS
 
 _Step = Callable[[Any, Any], Any]  # of the value so far, and the residual
 
@@ -132,3 +133,20 @@ def fuse(graph: Graph, quantize: str | None) -> None:
             graph.replace(node, *found, None)
         elif node.op.startswith("call"):
             any(_absorb(graph, node, each) for each in graph.operands(node))
+
+
+def call_layers_directly(graph: Graph) -> None:
+    """They have no hooks, or the graph would not be in use."""
+    for node in graph.nodes():
+        if (layer := graph.layer(node)) is not None:
+            graph.replace(node, _forward_of(layer), *node.args)
+
+
+def _forward_of(layer: nn.Module) -> Callable[[Any], Any]:
+    """`torch.fx` would look for a bound method under its name in its module."""
+    method = layer.forward
+
+    def forward(x: Any) -> Any:
+        return method(x)
+
+    return forward

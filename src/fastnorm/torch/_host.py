@@ -2,42 +2,52 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastnorm._plan.operand import contiguous_strides
 from fastnorm._runtime.openmp import runtime_of
 from fastnorm._runtime.tensor_views import viewer
-from fastnorm._runtime.threads import borrowed_team, on_team
+from fastnorm._runtime.threads import borrower
 
-_Result = TypeVar("_Result")
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # goes round the dispatcher
 
 FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes
 
 
-@functools.cache
 def _openmp() -> int:
     return runtime_of(torch._C.__file__) if torch.backends.openmp.is_available() else 0
 
 
-@functools.cache
-def _viewer() -> Callable[..., Any]:
-    return viewer(Tensor, Tensor.is_neg, Tensor._is_zerotensor)  # the memory of these does not hold their values
+# PyTorch's workers spin after each of its operations, so ours would have to fight them for the cores.
+on_torch_threads = borrower(_openmp, torch.get_num_threads)
 
 
-def as_arrays(*things: Any) -> tuple[Any, ...]:
-    """With a NumPy view in place of each tensor."""
-    arrays: tuple[Any, ...] = _viewer()(*things)
-    if arrays is False:
-        raise NotImplementedError("fastnorm's kernels read only dense tensors on the CPU")
-    return arrays
+def _first_views(*things: Any) -> Any:
+    """Importing compiles nothing."""
+    arrays.of = viewer(Tensor, torch.nn.Parameter, Tensor.is_neg)
+    return arrays.of(*things)
 
 
-def on_torch_threads(function: Callable[..., _Result], /, *arguments: Any, **keywords: Any) -> _Result:
-    """PyTorch's workers spin after each of its operations, so ours would have to fight them for the cores."""
-    return on_team(borrowed_team(_openmp(), torch.get_num_threads()), function, *arguments, **keywords)
+arrays = SimpleNamespace(of=_first_views)  # `arrays.of(*things)` has a NumPy view in place of each tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return contiguous_strides([max(size, 1) for size in shape])
+
+
+def infer(
+    shape: tuple[int, ...], dtype: torch.dtype, kernel: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Tensor:
+    """Run an array function into a new tensor. Between kernels the caches are cold, and each step costs microseconds."""
+    y: Tensor = _empty_strided_cpu(shape, _strides(shape), dtype)
+    on_torch_threads(kernel, *arguments, out=arrays.of(y)[0], **keywords)
+    return y
 
 
 def is_channels_last(x: Tensor) -> bool:

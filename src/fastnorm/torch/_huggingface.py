@@ -6,27 +6,46 @@ from typing import Any
 
 from torch import Tensor, nn
 
+import fastnorm
 from fastnorm.torch._attention import scaled_dot_product_attention
+from fastnorm.torch._host import arrays, infer
 from fastnorm.torch._layer import Smallest
-from fastnorm.torch._routes import is_small
+from fastnorm.torch._routes import REFUSALS, is_inference, is_small, is_transformed, require
 
 _NAME = "fastnorm"
-_LEFT_TO_THEM = "position_bias", "softcap", "output_attentions"
+
+
+def _with_heads_last(*arguments: Any, out: Any, **keywords: Any) -> None:
+    fastnorm.attention(*arguments, out=out.swapaxes(1, 2), **keywords)
+
+
+def _inferred(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: bool, scale: float | None) -> Tensor:
+    q, k, v, mask = arrays.of(query, key, value, mask)
+    batch, heads, length, _ = q.shape
+    require(not is_causal or length == k.shape[2])
+    shape = batch, length, heads, v.shape[-1]
+    return infer(shape, query.dtype, _with_heads_last, q, k, v, mask=mask, causal=is_causal, scale=scale)
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    is_unusual = any(options.get(name) is not None and options[name] is not False for name in _LEFT_TO_THEM)
-    is_tiny = is_small(key, Smallest.ATTENTION) and query.requires_grad
-    if is_unusual or is_tiny or not query.is_cpu or is_small(key, 0):
-        theirs = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
-        return theirs(module, query, key, value, attention_mask, **options)
-    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    is_causal = bool(is_causal and attention_mask is None and query.shape[2] > 1)  # one new token sees every key
-    dropout, scale, is_grouped = options.get("dropout", 0.0), options.get("scaling"), key.shape[1] != query.shape[1]
-    y = scaled_dot_product_attention(
-        query, key, value, attention_mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
-    )
-    return y.transpose(1, 2).contiguous(), None
+    mask, dropout, scale = attention_mask, options.get("dropout", 0.0), options.get("scaling")
+    is_usual = options.get("position_bias") is options.get("softcap") is None and not options.get("output_attentions")
+    if is_usual and not is_transformed():
+        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        is_causal = bool(is_causal and mask is None and query.shape[2] > 1)  # one new token sees every key
+        try:
+            if not dropout and is_inference(query, key, value, mask):
+                return _inferred(query, key, value, mask, is_causal, scale), None
+        except REFUSALS:
+            pass
+        if query.is_cpu and not is_small(query, Smallest.ATTENTION):
+            grouped = bool(key.shape[1] != query.shape[1])
+            y = scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
+            )
+            return y.transpose(1, 2).contiguous(), None
+    theirs = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
+    return theirs(module, query, key, value, mask, **options)
 
 
 class AttentionConfig:

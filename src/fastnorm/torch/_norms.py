@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 import fastnorm
 from fastnorm._plan.arguments import real
-from fastnorm.torch._host import new_contiguous
+from fastnorm.torch._host import arrays, infer, new_contiguous
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator
-from fastnorm.torch._routes import as_floats, is_small, mirrors, require
+from fastnorm.torch._routes import REFUSALS, as_floats, is_inference, is_small, mirrors, require
 
 _Sizes = int | Sequence[int]
 
@@ -124,11 +124,27 @@ def _weighted_sum_norm(x: Tensor, gx: Tensor, weight: Any, bias: Any, alpha: flo
     return _deep_norm(as_floats(x), gx, weight, bias, real("alpha", alpha), axes, real("eps", eps))[0]
 
 
+def inferred(kernel: Any, x: Any, weight: Any, bias: Any, eps: Any, shape: Any = None) -> Tensor | None:
+    """The short way to a norm of the last axis, if no gradient is wanted and the kernel takes the call."""
+    try:
+        if is_inference(x, weight, bias):
+            rows, *affine = arrays.of(x, weight, bias)
+            if shape is None or (len(shape) == 1 and rows.shape[-1:] == shape):
+                return infer(rows.shape, x.dtype, kernel, rows, *affine, eps=eps)
+    except REFUSALS:
+        pass
+    return None
+
+
 class LayerNorm(Layer, nn.LayerNorm):
     """``torch.nn.LayerNorm`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
+        if not torch.is_grad_enabled():
+            y = inferred(fastnorm.layer_norm, input, weight, bias, self.eps, self.normalized_shape)
+            if y is not None:
+                return y
         if is_small(input, Smallest.NORM):
             try:
                 return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastnorm.torch._host import FLOATS, as_arrays, on_torch_threads
+from fastnorm.torch._host import FLOATS, arrays, on_torch_threads
 from fastnorm.torch._routes import are_ordinary, is_captured, is_transformed, require
 
 Needs = Sequence[bool]
@@ -79,8 +79,8 @@ class Operator:
         return y, *statistics
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:
-        arrays, y = as_arrays(*arguments), self.result(*arguments)
-        return y, [*map(torch.from_numpy, on_torch_threads(self.forward, *as_arrays(y), *arrays))]
+        inputs, y = arrays.of(*arguments), self.result(*arguments)
+        return y, [*map(torch.from_numpy, on_torch_threads(self.forward, *arrays.of(y), *inputs))]
 
     def _listed(self, *arguments: Any) -> list[Tensor]:
         y, statistics = self._run(arguments)
@@ -99,8 +99,9 @@ class Operator:
         ctx.save_for_backward(*self.keep(ctx.needs, arguments[: self._count], y, statistics))
 
     def _gradients(self, dy: Tensor, kept: Tensors, needs: Needs, options: Sequence[Any]) -> list[Tensor | None]:
-        arrays, out = as_arrays(dy, *kept), self.new_gradients(dy, kept, needs)
-        on_torch_threads(self.backward, as_arrays(*out), needs, *arrays, *options)
+        dy = dy.clone() if dy._is_zerotensor() else dy  # autograd's zeros have no memory
+        inputs, out = arrays.of(dy, *kept), self.new_gradients(dy, kept, needs)
+        on_torch_threads(self.backward, arrays.of(*out), needs, *inputs, *options)
         return out
 
     def differentiate(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -11,14 +11,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import fastnorm
 from fastnorm.torch._convolutions import Geometry
-from fastnorm.torch._host import FLOATS, as_arrays, is_channels_last, new_image, on_torch_threads
-from fastnorm.torch._routes import factors, is_inference, require
-
-REFUSALS = NotImplementedError, TypeError, ValueError  # each comes before anything is written
+from fastnorm.torch._host import arrays, infer, is_channels_last, new_image, on_torch_threads
+from fastnorm.torch._routes import is_inference, require
 
 
 def _array(tensor: Tensor | None) -> Any:
-    return as_arrays(tensor)[0]
+    return arrays.of(tensor)[0]
 
 
 def _narrowest(weight: Tensor) -> Tensor:
@@ -29,25 +27,25 @@ def _narrowest(weight: Tensor) -> Tensor:
     return weight
 
 
-def _input(x: Any, residual: Any) -> Tensor:
-    require(is_inference(x) and x.dtype in FLOATS)
-    x = factors(x)[0]
-    require(residual is None or (is_inference(residual) and residual.dtype == x.dtype))
-    return x  # type: ignore[no-any-return]
+def _require_inference(x: Any, residual: Any) -> None:
+    if not is_inference(x, residual) or (residual is not None and getattr(residual, "dtype", None) is not x.dtype):
+        raise NotImplementedError("a packed weight serves plain inference alone")
 
 
 class PackedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, quantize: str | None) -> None:
         quantize = None if weight.dtype == torch.float64 else quantize
         self.weight = fastnorm.pack_weight(_array(weight if quantize else _narrowest(weight)), quantize=quantize)
-        self.bias, self._features, self._unpacked = bias, weight.shape[0], dict[Any, Tensor]()
+        self._bias, self._features = None if bias is None else _array(bias).copy(), weight.shape[0]
+        self._unpacked: dict[Any, Tensor] = {}
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Any = None) -> Tensor:
-        x = _input(x, residual)
-        y = x.new_empty((*x.shape[:-1], self._features))
-        source, bias, addend, out = as_arrays(x, self.bias, residual, y)
-        on_torch_threads(fastnorm.linear, source, self.weight, bias, activation=activation, residual=addend, out=out)
-        return y
+        _require_inference(x, residual)
+        rows, addend = arrays.of(x, residual)
+        shape = (*rows.shape[:-1], self._features)
+        return infer(
+            shape, x.dtype, fastnorm.linear, rows, self.weight, self._bias, activation=activation, residual=addend
+        )
 
     def unpacked(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """The weight for PyTorch's own code, which is kept from then on."""
@@ -88,13 +86,13 @@ class PackedConvolution:
     def __call__(
         self, x: Tensor, activation: str | None = None, residual: Any = None, channels_last: bool | None = None
     ) -> Tensor:
-        x = _input(x, residual)
+        _require_inference(x, residual)
         require(x.dim() == self.weight.dim())
         (weight, bias), shape = self._packed, self.geometry.result_shape(x.shape, self.weight.shape)
         y = new_image(
             x, shape, is_channels_last(x) or is_channels_last(self.weight) if channels_last is None else channels_last
         )
-        source, bias, addend, out = as_arrays(x, bias, residual, y)
+        source, bias, addend, out = arrays.of(x, bias, residual, y)
         on_torch_threads(self.geometry.forward, source, weight, bias, activation=activation, residual=addend, out=out)
         return y
 

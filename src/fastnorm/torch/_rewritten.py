@@ -9,11 +9,11 @@ from torch.nn.modules import module as every_module
 from fastnorm.torch import _formulas, _fusion, _layouts
 from fastnorm.torch._graph import Graph
 from fastnorm.torch._layer import Layer
-from fastnorm.torch._routes import is_captured, is_transformed
+from fastnorm.torch._routes import is_plain_call
 from fastnorm.torch._tracing import count_inputs, trace
 
 _MOST_PROGRAMS = 4  # for training, for evaluation and after a change or two; a module that keeps changing is left alone
-_TABLES = "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = None) -> Graph | None:
@@ -29,6 +29,7 @@ def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = N
     if is_frozen:
         _fusion.fuse(graph, quantize)
         _layouts.keep_channels_last(graph)
+        _fusion.call_layers_directly(graph)
     _formulas.use_kernels(graph)
     return graph if graph.gains else None
 
@@ -44,12 +45,13 @@ class _Program:
             exec(code.src, code.globals)
             self.forward = code.globals["forward"]
         states = [vars(each) for each in module.modules()]
-        self._state = [*states, *(state[name] for state in states for name in _TABLES)]
+        self._state = [*states, *(state["_modules"] for state in states)]
+        self._no_hooks = [state[name] for state in states[1:] for name in _HOOKS if not state[name]]
         self._snapshot = [table.copy() for table in self._state]
 
     def holds(self) -> bool:
         try:
-            return self._state == self._snapshot  # by identity, where nothing has changed
+            return self._state == self._snapshot and not any(self._no_hooks)  # equal by identity
         except (RuntimeError, ValueError):  # one array has taken another's place
             return False
 
@@ -76,7 +78,7 @@ class Rewritten(Layer):
         return rewritten_graph(self, is_frozen=False)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not (is_captured() or kwargs or is_transformed() or every_module._has_any_global_hook()):
+        if is_plain_call() and not kwargs and not every_module._has_any_global_hook():
             program = _program_of(self)
             if program and program.forward and [*map(type, args)] == [Tensor] * program.inputs:
                 return program.forward(self, *args)

@@ -1,6 +1,7 @@
 """Which calls reach the kernels, and how the others get to PyTorch."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -20,6 +21,15 @@ _P = ParamSpec("_P")
 
 MIRRORS: dict[Callable[..., Any], Callable[..., Any]] = {}  # PyTorch's functions, and ours
 
+REFUSALS = NotImplementedError, TypeError, ValueError  # of the kernels; each comes before anything is written
+
+_MODES = (
+    _len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    torch._C._is_any_autocast_enabled,
+)
 _ORDINARY = {Tensor, nn.Parameter, FakeTensor, FunctionalTensor}
 # oneDNN's matrix units multiply bfloat16 several times as fast as any vector code.
 _FASTER_IN_PYTORCH = {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
@@ -69,11 +79,20 @@ def are_ordinary(things: Sequence[Any]) -> bool:
     )
 
 
-def is_inference(x: Any) -> bool:
-    """Whether a plain tensor needs nothing but its result."""
-    if is_captured() or is_transformed() or type(x) is not Tensor:
+def is_plain_call() -> bool:
+    """Whether nothing captures, transforms or lowers operators."""
+    if is_dynamo_compiling() or forward_ad._current_level >= 0:
         return False
-    return not (x.requires_grad and torch.is_grad_enabled())
+    return not any(map(operator.call, _MODES)) or not (
+        is_captured() or is_transformed() or torch.is_autocast_enabled("cpu")
+    )
+
+
+def is_inference(x: Any, *others: Any) -> bool:
+    """Whether a plain call needs nothing but its result."""
+    if not is_plain_call() or type(x) is not Tensor or x.dtype not in FLOATS:
+        return False
+    return not (torch.is_grad_enabled() and torch._C._any_requires_grad(x, *others))
 
 
 def factors(*tensors: Any) -> tuple[Any, ...]:

@@ -19,12 +19,15 @@ def in_place(name: str, target: Any, other: Any) -> Any:
 
 
 class _Proxy(fx.Proxy):
-    def _in_place(self, name: str, other: Any) -> fx.Proxy:
-        return self.tracer.create_proxy("call_function", in_place, (name, self, other), {})
+    """With the operators that work in place."""
+
+
+def _recording(name: str) -> Any:
+    return lambda target, other: target.tracer.create_proxy("call_function", in_place, (name, target, other), {})
 
 
 for _name in "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor":
-    setattr(_Proxy, f"__{_name}__", functools.partialmethod(_Proxy._in_place, _name))
+    setattr(_Proxy, f"__{_name}__", _recording(_name))
 
 
 def has_hooks(module: nn.Module) -> bool:
