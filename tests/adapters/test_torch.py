@@ -4,6 +4,7 @@ import doctest
 import inspect
 
 import pytest
+from torch_cases import each_case
 
 import fastnorm
 
@@ -11,30 +12,8 @@ torch = pytest.importorskip("torch")
 ours = pytest.importorskip("fastnorm.torch")
 F = torch.nn.functional
 
-# A function's name, the shapes of its tensors, and its other arguments.
-CASES = [
-    ("layer_norm", {"input": (3, 4, 7), "weight": (7,), "bias": (7,)}, {"normalized_shape": (7,)}),
-    ("layer_norm", {"input": (3, 4, 7), "weight": (4, 7)}, {"normalized_shape": [4, 7], "eps": 0.1}),
-    ("layer_norm", {"input": (3, 7), "bias": (7,)}, {"normalized_shape": (7,)}),
-    ("layer_norm", {"input": (7,)}, {"normalized_shape": (7,)}),
-    ("rms_norm", {"input": (3, 4, 7), "weight": (7,)}, {"normalized_shape": (7,)}),
-    ("rms_norm", {"input": (3, 4, 7)}, {"normalized_shape": (4, 7), "eps": 0.1}),
-    ("conv3d", {"input": (2, 4, 3, 4, 5), "weight": (6, 2, 2, 3, 1), "bias": (6,)}, {"groups": 2, "padding": [1]}),
-    ("conv3d", {"input": (2, 3, 4, 5), "weight": (3, 2, 3, 3, 3)}, {"padding": "same"}),
-    ("conv3d", {"input": (1, 2, 5, 4, 5), "weight": (3, 2, 2, 2, 2)}, {"stride": (1, 2, 3), "dilation": [2, 1, 1]}),
-    (
-        "conv_transpose3d",
-        {"input": (2, 4, 2, 3, 2), "weight": (4, 3, 2, 3, 1), "bias": (6,)},
-        {"stride": 2, "padding": (0, 1, 0), "output_padding": (1, 0, 1), "groups": 2, "dilation": (2, 1, 1)},
-    ),
-    ("conv_transpose3d", {"input": (2, 2, 3, 2), "weight": (2, 3, 2, 2, 2)}, {}),
-]
-each_case = pytest.mark.parametrize(("name", "shapes", "options"), CASES, ids=[case[0] for case in CASES])
 
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("kernels_at_every_size")
 
 
 def leaf(*shape, dtype=torch.float64):
@@ -70,7 +49,20 @@ def test_gradcheck(name, shapes, options):
     assert torch.autograd.gradcheck(function, [leaf(*shape) for shape in shapes.values()], fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "dropout"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layer_norm",
+        "rms_norm",
+        "group_norm",
+        "batch_norm",
+        "instance_norm",
+        "dropout",
+        "silu",
+        "softmax",
+        "cross_entropy",
+    ],
+)
 def test_signatures_match(name):
     def outline(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
@@ -120,22 +112,31 @@ def test_an_input_changed_before_backward_is_an_error():
         y.sum().backward()
 
 
-def test_second_derivatives_are_an_error_rather_than_zero():
-    x = leaf(4, 8)
-    (dx,) = torch.autograd.grad(ours.layer_norm(x, [8]).pow(3).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="twice"):
-        dx.sum().backward()
+@each_case
+def test_a_gradient_penalty_matches(name, shapes, options):
+    tensors = {key: leaf(*shape) for key, shape in shapes.items()}
+
+    def penalised(module):
+        y = getattr(module, name)(**tensors, **options)
+        first = torch.autograd.grad(y.sin().sum(), list(tensors.values()), create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in first), list(tensors.values()))
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        torch.testing.assert_close(penalised(ours), penalised(F))
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x, w: ours.layer_norm(x, [1], w.flatten()), ours.conv3d, ours.conv_transpose3d]
+    "function", [ours.dropout, lambda x: ours.scaled_dot_product_attention(x, x, x, dropout_p=0.3, is_causal=True)]
 )
-def test_a_gradient_penalty_is_an_error_rather_than_lost(function):
-    x, weight = leaf(1, 1, 2, 2, 1), leaf(1, 1, 1, 1, 1)
-    y = function(x, weight).sum()
-    (dx,) = torch.autograd.grad(y, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="twice"):
-        (y + dx.square().sum()).backward()
+def test_second_derivatives_see_the_mask_that_was_drawn(function):
+    def reseeded(x):
+        torch.manual_seed(1)
+        return function(x)
+
+    x = leaf(2, 5, 3)
+    gradients = [torch.autograd.grad(reseeded(x).sin().sum(), x, create_graph=again) for again in (False, True)]
+    torch.testing.assert_close(*gradients)
+    assert torch.autograd.gradgradcheck(reseeded, [x], fast_mode=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -177,11 +178,9 @@ def test_normalized_shape_is_checked(shape):
         ours.layer_norm(leaf(4, 8), shape)
 
 
-def test_a_tensor_off_the_cpu_gets_a_clear_error():
-    away = torch.empty(8, device="meta")
-    for call in (lambda: ours.dropout(away), lambda: ours.layer_norm(leaf(8), [8], away)):
-        with pytest.raises(ValueError, match=r"CPU.*meta"):
-            call()
+def test_tensors_on_two_devices_are_refused_as_by_pytorch():
+    with pytest.raises(RuntimeError, match="meta"):
+        ours.layer_norm(torch.empty(8, device="meta"), [8], leaf(8)).sum().item()
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -92,7 +92,7 @@ class GELU(Layer, nn.GELU):
     """``torch.nn.GELU`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        function: Any = F.gelu if is_small(input, Smallest.ELEMENTWISE) else gelu
+        function: Any = F.gelu if is_small(input, Smallest.GELU) else gelu
         y: Tensor = function(input) if self.approximate == "none" else function(input, approximate=self.approximate)
         return y
 
@@ -103,13 +103,13 @@ class SiLU(Layer, nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         if self.inplace:
             return torch._C._nn.silu_(input)
-        return torch._C._nn.silu(input) if is_small(input, Smallest.ELEMENTWISE) else silu(input)
+        return torch._C._nn.silu(input) if is_small(input, Smallest.ACTIVATION) else silu(input)
 
 
 class Softmax(Layer, nn.Softmax):
     """``torch.nn.Softmax`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.dim is not None and is_small(input, Smallest.ELEMENTWISE):
+        if self.dim is not None and is_small(input, Smallest.ACTIVATION):
             return input.softmax(self.dim)
         return softmax(input, self.dim)

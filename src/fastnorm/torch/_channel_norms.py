@@ -129,7 +129,7 @@ class GroupNorm(Layer, nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        return (F.group_norm if is_small(input, Smallest.NORM) else group_norm)(
+        return (F.group_norm if is_small(input, Smallest.GROUP_NORM) else group_norm)(
             input, self.num_groups, weight, bias, self.eps
         )
 
@@ -143,9 +143,9 @@ class _BatchNormLayer(Layer, nn.modules.batchnorm._BatchNorm):
             batches.add_(1)
             momentum = 1 / float(batches) if self.momentum is None else momentum
         is_unused = self.training and not self.track_running_stats
-        mean, var = (None, None) if is_unused else (self.running_mean, self.running_var)
+        mean, var = (None, None) if is_unused else (buffers["running_mean"], buffers["running_var"])
         training = self.training or (mean is None and var is None)
-        return (F.batch_norm if is_small(input, Smallest.NORM) else batch_norm)(
+        return (F.batch_norm if is_small(input, Smallest.BATCH_NORM) else batch_norm)(
             input, mean, var, *weight_and_bias(self), training, momentum, self.eps
         )
 
@@ -153,7 +153,7 @@ class _BatchNormLayer(Layer, nn.modules.batchnorm._BatchNorm):
 class _InstanceNormLayer(Layer, nn.modules.instancenorm._InstanceNorm):
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         uses_input = self.training or not self.track_running_stats
-        return (F.instance_norm if is_small(input, Smallest.POOL) else instance_norm)(
+        return (F.instance_norm if is_small(input, Smallest.INSTANCE_NORM) else instance_norm)(
             input,
             self.running_mean,
             self.running_var,

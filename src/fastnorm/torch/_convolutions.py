@@ -212,11 +212,8 @@ def conv_transpose3d(
 def _function(layer: Any, x: Tensor) -> Any:
     """PyTorch's or ours, whichever is faster."""
     theirs = IN_PYTORCH[layer.transposed][len(layer.stride) - 1]
-    return (
-        theirs
-        if is_small(x, Smallest.PRODUCT // (layer.out_channels * math.prod(layer.kernel_size) or 1))
-        else MIRRORS[theirs]
-    )
+    uses = layer.out_channels * math.prod(layer.kernel_size)
+    return theirs if is_small(x, Smallest.CONVOLUTION, uses) else MIRRORS[theirs]
 
 
 class ConvLayer(Layer, nn.modules.conv._ConvNd):

@@ -1,6 +1,5 @@
 """Knowing a model's own activations and RMS norms by their graphs, and giving functions to the kernels."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -97,10 +96,10 @@ def find_rms_norms(graph: Graph) -> None:
                     graph.replace(user, _last_axis_rms_norm, norm.args[0], weight, found[1])
 
 
-@functools.cache
 def _whichever_is_faster(theirs: Any) -> Callable[..., Any]:
     ours = MIRRORS[theirs]
-    smallest = Smallest.ATTENTION if theirs in (F.scaled_dot_product_attention, F.dropout) else Smallest.ELEMENTWISE
+    own = ours.__name__.removeprefix("scaled_dot_product_").upper()
+    smallest = getattr(Smallest, own, Smallest.ACTIVATION)
 
     def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         return (theirs if is_small(x, smallest) else ours)(x, *args, **kwargs)

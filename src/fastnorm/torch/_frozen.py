@@ -94,6 +94,8 @@ class FrozenConvTranspose(_FrozenFilter, ConvTransposeLayer):
 class FrozenAttention(Frozen, MultiheadAttention):
     """Packs a projection when it is first used, since self-attention needs all three in one."""
 
+    _smallest = 0, 0
+
     def _freeze(self, quantize: str | None) -> None:
         self._packed: dict[int | None, PackedLinear] = {}
         self._quantize = quantize

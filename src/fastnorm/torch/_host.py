@@ -44,7 +44,7 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 def infer(
     shape: tuple[int, ...], dtype: torch.dtype, kernel: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Tensor:
-    """Run an array function into a new tensor. Between kernels the caches are cold, and each step costs microseconds."""
+    """Run an array function into a new tensor. Between kernels the caches are cold, so each step saved counts."""
     y: Tensor = _empty_strided_cpu(shape, _strides(shape), dtype)
     on_torch_threads(kernel, *arguments, out=arrays.of(y)[0], **keywords)
     return y

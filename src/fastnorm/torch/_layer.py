@@ -6,19 +6,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
+KIB = 1 << 10
+_FORMAT = 1  # of a pickled module whose class is mixed
+
 
 class Smallest:
-    """The least work that a module gives to a kernel, in elements or in multiplications.
+    """The bytes of the least input that a module gives to a kernel: without autograd, and with it.
 
-    Below it, PyTorch's forward and backward passes together take less time than Python needs to reach ours.
+    Below these, PyTorch is done in less time than Python needs to reach a kernel. They are the points at which the two
+    broke even on two cores of a Zen 3; with autograd, for a forward and a backward pass.
     """
 
-    ELEMENTWISE = 1 << 15
-    DROPOUT = 1 << 13
-    NORM = 1 << 15
-    POOL = 1 << 12
-    PRODUCT = 1 << 20
-    ATTENTION = 1 << 13  # elements of the queries
+    ACTIVATION = 128 * KIB, 1024 * KIB
+    GELU = 0, 32 * KIB  # oneDNN's is slow to start
+    DROPOUT = 64 * KIB, 128 * KIB
+    LAYER_NORM = 0, 1024 * KIB
+    RMS_NORM = 0, 4 * KIB
+    BATCH_NORM = 128 * KIB, 1024 * KIB
+    GROUP_NORM = 512 * KIB, 4096 * KIB
+    INSTANCE_NORM = 8 * KIB, 128 * KIB
+    POOL = 128 * KIB, 256 * KIB
+    LOSS = 128 * KIB, 256 * KIB
+    ATTENTION = 128 * KIB, 32 * KIB  # in inference, PyTorch runs a whole layer in one call
+    # These two count an element once for each product that it enters.
+    LINEAR = 16384 * KIB, 32768 * KIB
+    CONVOLUTION = 2048 * KIB, 4096 * KIB
 
 
 class Layer(nn.Module):
@@ -50,10 +62,12 @@ def mixed(layer: type[Layer], base: type[nn.Module]) -> Any:
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """No import leads to a mixed class, so a pickle names its parts."""
-    return new_mixed, module._parts, module.__getstate__()
+    return new_mixed, (_FORMAT, *module._parts), module.__getstate__()
 
 
-def new_mixed(layer: type[Layer], base: type[nn.Module]) -> nn.Module:
+def new_mixed(format: int, layer: type[Layer], base: type[nn.Module]) -> nn.Module:
+    if format != _FORMAT:
+        raise ValueError(f"this model was saved in format {format!r}, expected {_FORMAT}: upgrade fastnorm")
     module: nn.Module = object.__new__(mixed(layer, base))
     return module
 

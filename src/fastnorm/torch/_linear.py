@@ -49,6 +49,4 @@ class Linear(Layer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        return (F.linear if is_small(input, Smallest.PRODUCT // (self.out_features or 1)) else linear)(
-            input, weight, bias
-        )
+        return (F.linear if is_small(input, Smallest.LINEAR, self.out_features) else linear)(input, weight, bias)

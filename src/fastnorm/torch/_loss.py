@@ -60,6 +60,6 @@ class CrossEntropyLoss(Layer, nn.CrossEntropyLoss):
     """``torch.nn.CrossEntropyLoss`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return (F.cross_entropy if is_small(input, Smallest.ELEMENTWISE) else cross_entropy)(
+        return (F.cross_entropy if is_small(input, Smallest.LOSS) else cross_entropy)(
             input, target, self.weight, None, self.ignore_index, None, self.reduction, self.label_smoothing
         )

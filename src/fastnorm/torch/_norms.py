@@ -1,5 +1,6 @@
 """The norms over the last axes."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -145,7 +146,7 @@ class LayerNorm(Layer, nn.LayerNorm):
             y = inferred(fastnorm.layer_norm, input, weight, bias, self.eps, self.normalized_shape)
             if y is not None:
                 return y
-        if is_small(input, Smallest.NORM):
+        if is_small(input, Smallest.LAYER_NORM):
             try:
                 return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
             except RuntimeError:  # the kernels take more mixes of types
@@ -157,7 +158,11 @@ class RMSNorm(Layer, nn.RMSNorm):
     """``torch.nn.RMSNorm`` on fastnorm's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        weight = self.weight
+        if is_small(x, Smallest.RMS_NORM) and (weight is None or weight.dtype is x.dtype):
+            with contextlib.suppress(RuntimeError):  # ours names the cause, or takes the type
+                return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class DeepNorm(nn.LayerNorm):

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -59,11 +59,14 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
 
 
-def is_small(x: Any, elements: int) -> bool:
+def is_small(x: Any, smallest: tuple[int, int], uses: int = 1) -> bool:
     """Whether PyTorch would be done before a kernel starts. A captured graph has to serve every size."""
     if is_dynamo_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack():
         return False
-    return _is_tracing() or x.numel() < elements
+    try:
+        return x.nbytes * uses < smallest[is_grad_enabled()]  # `jit.trace` would record numel()
+    except RuntimeError:  # it is sparse
+        return True
 
 
 def are_ordinary(things: Sequence[Any]) -> bool:
@@ -92,7 +95,7 @@ def is_inference(x: Any, *others: Any) -> bool:
     """Whether a plain call needs nothing but its result."""
     if not is_plain_call() or type(x) is not Tensor or x.dtype not in FLOATS:
         return False
-    return not (torch.is_grad_enabled() and torch._C._any_requires_grad(x, *others))
+    return not (is_grad_enabled() and torch._C._any_requires_grad(x, *others))
 
 
 def factors(*tensors: Any) -> tuple[Any, ...]:

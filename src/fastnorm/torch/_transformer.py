@@ -13,8 +13,9 @@ from fastnorm.torch._linear import linear
 from fastnorm.torch._routes import is_small
 
 
-def _is_worth_serving(x: Any) -> bool:
-    return not isinstance(x, torch.fx.Proxy) and not is_small(x, Smallest.ATTENTION) and x.is_cpu and not x.is_nested
+def _is_worth_serving(x: Any, attention: Any) -> bool:
+    smallest = getattr(attention, "_smallest", Smallest.ATTENTION)
+    return not isinstance(x, torch.fx.Proxy) and not is_small(x, smallest) and x.is_cpu and not x.is_nested
 
 
 def _is_mask(mask: Tensor | None, *shapes: tuple[int, ...]) -> bool:
@@ -65,7 +66,7 @@ class MultiheadAttention(Layer, nn.MultiheadAttention):
         return self._project_out(y.permute(back).flatten(2)), None
 
     def _serves(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None) -> bool:
-        if not _is_worth_serving(query) or self.bias_k is not None or self.add_zero_attn:
+        if not _is_worth_serving(query, self) or self.bias_k is not None or self.add_zero_attn:
             return False
         if not query.dim() == key.dim() == value.dim() == 3 or key.shape[:2] != value.shape[:2]:
             return False
@@ -92,7 +93,7 @@ class MultiheadAttention(Layer, nn.MultiheadAttention):
 
 def _feed_forward(layer: Any, x: Tensor) -> Any:
     activation = layer.activation
-    if activation is F.gelu and not is_small(x, Smallest.ATTENTION):
+    if activation is F.gelu and not is_small(x, Smallest.GELU):
         activation = gelu
     return layer.linear2(layer.dropout(activation(layer.linear1(x))))
 
@@ -107,7 +108,7 @@ class TransformerEncoderLayer(Layer, nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if not _is_worth_serving(src) or (is_causal and src_mask is None):
+        if not _is_worth_serving(src, self.self_attn) or (is_causal and src_mask is None):
             return nn.TransformerEncoderLayer.forward(self, src, src_mask, src_key_padding_mask, is_causal)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)
