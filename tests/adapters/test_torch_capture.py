@@ -73,7 +73,9 @@ def test_layouts_are_pytorchs(name, shapes, options):
             arguments = tensors | {key: tensors[key].contiguous(memory_format=layout)} | options
             y, expected = (getattr(module, name)(**arguments) for module in (ft, F))
             assert_close(y, expected, **CLOSE)
-            assert y.is_contiguous() == expected.is_contiguous() or name.startswith("scaled")
+            # Without a batch axis, or with a dilation, PyTorch's layout depends on which of its kernels runs.
+            if y.dim() == tensors[key].dim() and "dilation" not in options:
+                assert y.is_contiguous() == expected.is_contiguous()
 
 
 class Network(nn.Module):
@@ -116,6 +118,12 @@ def test_a_captured_model_computes_from_its_input(how, capture):
 def test_symbolic_tracing(how):
     model, x = randomised(Network()).eval().stem, torch.randn(2, 3, 6, 6)
     assert_close(torch.fx.symbolic_trace(how(copy.deepcopy(model)))(x), model(x), **CLOSE)
+
+
+def test_tracing_takes_one_path_whatever_the_size_limits(monkeypatch):
+    monkeypatch.undo()
+    norm, (example, x) = ft.LayerNorm(8), torch.randn(2, 3, 8)
+    assert_close(torch.jit.trace(norm, example)(x), norm(x))
 
 
 def test_an_exported_model_takes_any_batch():

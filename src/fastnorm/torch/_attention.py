@@ -23,7 +23,8 @@ class _Attention(Operator):
 
     def result(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         # Laid out as the queries, so that joining the heads needs no copy.
-        return torch.empty_like(q) if v.shape[-1] == q.shape[-1] else q.new_empty((*q.shape[:-1], v.shape[-1]))
+        is_alike = v.shape[-1] == q.shape[-1] and q.stride(-1) == 1
+        return torch.empty_like(q) if is_alike else q.new_empty((*q.shape[:-1], v.shape[-1]))
 
     def statistics(self, q: Tensor, *rest: Any) -> list[Tensor]:
         return [q.new_empty(q.shape[:-1], dtype=torch.float64)]

@@ -33,7 +33,7 @@ class Geometry(NamedTuple):
     before: Sequence[int]  # the padding on either side
     after: Sequence[int]
     dilation: Sequence[int]
-    output_padding: Sequence[int]  # empty unless it is transposed
+    output_padding: Sequence[int] | None  # None unless it is transposed
     groups: int
 
     @property
@@ -79,7 +79,7 @@ def geometry_of(
 ) -> Geometry:
     rank = len(kernel)
     stride, dilation = for_each_axis("stride", stride, rank, 1), for_each_axis("dilation", dilation, rank, 1)
-    extra = () if output_padding is None else for_each_axis("output_padding", output_padding, rank, 0)
+    extra = None if output_padding is None else for_each_axis("output_padding", output_padding, rank, 0)
     if not isinstance(padding, str):
         before = after = for_each_axis("padding", padding, rank, 0)
     elif padding == "valid" or (padding == "same" and max(stride) == 1):
@@ -92,7 +92,7 @@ def geometry_of(
 
 class _Convolution(Operator):
     tensors, gradients = "Tensor input, Tensor weight, Tensor? bias", 3
-    options = "int[] stride, int[] before, int[] after, int[] dilation, int[] output_padding, int groups"
+    options = "int[] stride, int[] before, int[] after, int[] dilation, int[]? output_padding, int groups"
 
     def result(self, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
         shape = Geometry(*options).result_shape(x.shape, weight.shape)

@@ -30,12 +30,11 @@ class Frozen(Layer):
         return plain
 
 
-def _unpacked(module: Any) -> Tensor:
-    weight: Tensor = module._packed.unpacked(module._kind.dtype, module._kind.device)
-    return weight
+def _unpack(module: Any) -> None:
+    module._packed.unpack(like=module._kind)
 
 
-_unpacked._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, less its slow import
+_unpack._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result, less its slow import
 
 
 class FrozenLinear(Frozen, Linear):
@@ -47,12 +46,15 @@ class FrozenLinear(Frozen, Linear):
         self._kind = nn.Parameter(weight.new_empty(0), requires_grad=False)  # follows the model's `to`
 
     def _thaw(self) -> None:
-        self._parameters["weight"] = nn.Parameter(_unpacked(self), requires_grad=False)
+        _unpack(self)
+        self._parameters["weight"] = nn.Parameter(self._packed.plain, requires_grad=False)
         del self._packed, self._kind
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return _unpacked(self)
+        _unpack(self)
+        weight: Tensor = self._packed.plain
+        return weight
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.weight

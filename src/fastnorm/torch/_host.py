@@ -13,7 +13,8 @@ from fastnorm._runtime.openmp import runtime_of
 from fastnorm._runtime.tensor_views import viewer
 from fastnorm._runtime.threads import borrower
 
-_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # goes round the dispatcher
+# Inductor's way to allocate, which goes round the dispatcher.
+_empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of axes

@@ -52,7 +52,7 @@ def original_class(module: nn.Module) -> Any:
 
 
 @functools.cache
-def mixed(layer: type[Layer], base: type[nn.Module]) -> Any:
+def mixed(layer: Any, base: Any) -> Any:
     """The class that a module of class `base` takes on. It keeps its name, and so its place in other libraries."""
     if issubclass(layer, base) and layer.__name__ == base.__name__:
         return layer
@@ -65,7 +65,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     return new_mixed, (_FORMAT, *module._parts), module.__getstate__()
 
 
-def new_mixed(format: int, layer: type[Layer], base: type[nn.Module]) -> nn.Module:
+def new_mixed(format: int, layer: Any, base: Any) -> nn.Module:
     if format != _FORMAT:
         raise ValueError(f"this model was saved in format {format!r}, expected {_FORMAT}: upgrade fastnorm")
     module: nn.Module = object.__new__(mixed(layer, base))

@@ -29,7 +29,7 @@ def _check_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
 
-def _give_class(module: nn.Module, layer: type[Layer]) -> None:
+def _give_class(module: nn.Module, layer: Any) -> None:
     module.__class__ = mixed(layer, original_class(module))
 
 
@@ -75,6 +75,23 @@ def _can_pack(module: nn.Module) -> bool:
     return is_standard and all(weight.is_cpu for weight in module.parameters(recurse=False))
 
 
+def _freeze_layer(module: Any, quantize: str | None) -> None:
+    if isinstance(module, Frozen):
+        module._thaw()
+    if isinstance(module, (Frozen, Rewritten)):
+        module.__class__ = original_class(module)
+    _convert_layer(module)
+    if _can_pack(module):
+        _give_class(module, _FROZEN[torch_class(module)])
+        module._freeze(quantize)
+
+
+def _rewrite_frozen(module: Any, quantize: str | None) -> None:
+    if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
+        _give_class(module, FrozenRewritten)
+        module._quantize = quantize
+
+
 def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
     """Return a frozen copy of a model for inference.
 
@@ -100,18 +117,9 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
         for weight in frozen.parameters():
             weight.requires_grad = False
         for module in frozen.modules():
-            if isinstance(module, Frozen):
-                module._thaw()
-            if isinstance(module, (Frozen, Rewritten)):
-                module.__class__ = original_class(module)
-            _convert_layer(module)
-            if _can_pack(module):
-                _give_class(module, _FROZEN[torch_class(module)])
-                module._freeze(quantize)
+            _freeze_layer(module, quantize)
         for module in frozen.modules():
-            if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
-                _give_class(module, FrozenRewritten)
-                module._quantize = quantize
+            _rewrite_frozen(module, quantize)
     return frozen
 
 

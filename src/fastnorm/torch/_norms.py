@@ -30,7 +30,8 @@ class _RowNorm(Operator):
         return new_contiguous(x)
 
     def statistics(self, x: Tensor, *rest: Any) -> list[Tensor]:
-        return [x.new_empty(x.shape[: -rest[-2]], dtype=torch.float64) for _ in range(self.kept_statistics)]
+        shape = *x.shape[: -rest[-2]], *[1] * rest[-2]
+        return [x.new_empty(shape, dtype=torch.float64) for _ in range(self.kept_statistics)]
 
 
 class _LayerNorm(_RowNorm):

@@ -37,7 +37,7 @@ class PackedLinear:
         quantize = None if weight.dtype == torch.float64 else quantize
         self.weight = fastnorm.pack_weight(_array(weight if quantize else _narrowest(weight)), quantize=quantize)
         self._bias, self._features = None if bias is None else _array(bias).copy(), weight.shape[0]
-        self._unpacked: dict[Any, Tensor] = {}
+        self.plain: Any = None
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Any = None) -> Tensor:
         _require_inference(x, residual)
@@ -47,19 +47,17 @@ class PackedLinear:
             shape, x.dtype, fastnorm.linear, rows, self.weight, self._bias, activation=activation, residual=addend
         )
 
-    def unpacked(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The weight for PyTorch's own code, which is kept from then on."""
-        if (dtype, device) not in self._unpacked:
-            plain = self.weight.unpack()
-            is_bfloat16 = plain.dtype == ml_dtypes.bfloat16
+    def unpack(self, like: Tensor) -> None:
+        """Make `plain` the weight for PyTorch's own code. It is kept from then on."""
+        if self.plain is None or (self.plain.dtype, self.plain.device) != (like.dtype, like.device):
+            values = self.weight.unpack()
             # A lasting tensor must be a real one, whatever is being traced.
             with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
-                weight = torch.from_numpy(plain.astype(np.float32) if is_bfloat16 else plain)
-                self._unpacked = {(dtype, device): weight.to(device, dtype)}
-        return self._unpacked[dtype, device]
+                weight = torch.from_numpy(values.astype(np.float32) if values.dtype == ml_dtypes.bfloat16 else values)
+                self.plain = weight.to(like.device, like.dtype)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_unpacked": {}}
+        return vars(self) | {"plain": None}
 
 
 class PackedConvolution:

@@ -30,7 +30,8 @@ class _Pool(Operator):
             last = (length + 2 * margin - window + (step - 1) * ceil_mode) // step
             require(last >= 0)
             counts.append(torch.sym_min(last, (length + margin - 1) // step) + 1)  # none starts in the padding
-        return new_image(x, (*x.shape[:-rank], *counts), x.dim() == rank + 2 and is_channels_last(x))
+        keeps_layout = x.dim() == rank + 2 and (rank == 2 or isinstance(self, _MaxPool))  # as PyTorch's do
+        return new_image(x, (*x.shape[:-rank], *counts), keeps_layout and is_channels_last(x))
 
 
 class _MaxPool(_Pool):

@@ -1,5 +1,6 @@
 """Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -38,7 +39,7 @@ class _Program:
     """A graph as a function, and the state of the modules from which it was traced."""
 
     def __init__(self, module: "Rewritten") -> None:
-        graph, self.inputs = module._rewritten_graph(), count_inputs(module)
+        graph, self.inputs = module._rewritten_graph(), [Tensor] * count_inputs(module)
         self.forward = None
         if graph:
             code = graph.fx.python_code("self")
@@ -71,18 +72,28 @@ def _program_of(module: "Rewritten") -> _Program | None:
     return program
 
 
+def _in_place_of(original: Any) -> Any:
+    @functools.wraps(original)  # exporters and trainers read its signature
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_plain_call() and not kwargs and not every_module._has_any_global_hook():
+            program = _program_of(self)
+            if program and program.forward and [*map(type, args)] == program.inputs:
+                return program.forward(self, *args)
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
 class Rewritten(Layer):
     """Its children keep their own meaning, so the original forward pass serves every call that the graph does not."""
 
     def _rewritten_graph(self) -> Graph | None:
         return rewritten_graph(self, is_frozen=False)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if is_plain_call() and not kwargs and not every_module._has_any_global_hook():
-            program = _program_of(self)
-            if program and program.forward and [*map(type, args)] == [Tensor] * program.inputs:
-                return program.forward(self, *args)
-        return super().forward(*args, **kwargs)
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "_parts" in vars(cls):
+            cls.forward = _in_place_of(cls.__bases__[-1].forward)  # type: ignore[attr-defined]
 
 
 class FrozenRewritten(Rewritten):

@@ -56,7 +56,8 @@ def is_captured() -> bool:
 
 def is_transformed() -> bool:
     """Whether `torch.func`, forward-mode autograd or `jit.trace` is at work, which know PyTorch's operators alone."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
+    is_traced = not is_dynamo_compiling() and _is_tracing()
+    return is_traced or _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_small(x: Any, smallest: tuple[int, int], uses: int = 1) -> bool:
@@ -64,7 +65,8 @@ def is_small(x: Any, smallest: tuple[int, int], uses: int = 1) -> bool:
     if is_dynamo_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack():
         return False
     try:
-        return x.nbytes * uses < smallest[is_grad_enabled()]  # `jit.trace` would record numel()
+        # `jit.trace` would record numel(), and insists on one path with and without autograd.
+        return x.nbytes * uses < smallest[is_grad_enabled()] and not _is_tracing()
     except RuntimeError:  # it is sparse
         return True
 
