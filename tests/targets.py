@@ -7,6 +7,7 @@ from fastnorm._plan import recipes
 from fastnorm._runtime import target
 from fastnorm._simd.value import F32, fma, select
 
+HOST = target.current
 STAND_INS = {"avx512": target.AVX512, "avx512-bf16": target.AVX512_BF16, "neon": target.NEON}
 
 
@@ -23,7 +24,7 @@ def dot_pairs_by_hand(a, b, total):
 
 def stand_in(patch, name):
     # Only what LLVM can do on any CPU is borrowed. The new name keeps these kernels apart in the cache.
-    host = {"fma": target.current.fma, "converts_float16": target.current.converts_float16}
-    patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **host))
+    runnable = {"fma": HOST.fma, "converts_float16": HOST.converts_float16, "byte_dot": "plain"}
+    patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **runnable))
     patch.setattr(tile, "dot_pairs", dot_pairs_by_hand)
     recipes.forget()
