@@ -13,6 +13,7 @@ from fastnorm._simd.element import UINT32
 from fastnorm._simd.value import ceil_div
 
 _SLICE_ELEMENTS = 1 << 18  # converted at once, so that NumPy's temporaries stay small and in cache
+_LARGEST_SCALE = 2.0**100  # a block's integer sum is below 2**28, and meets this scale before that of x
 
 
 def format_named(parameter: str, name: Any, known: Mapping[str, Format] = FORMATS) -> Format:
@@ -24,6 +25,11 @@ def format_named(parameter: str, name: Any, known: Mapping[str, Format] = FORMAT
 def _padded(array: np.ndarray, *shape: int) -> np.ndarray:
     spare = [(0, size - own) for size, own in zip(shape, array.shape, strict=True)]
     return array if array.shape == shape else np.pad(array, spare)
+
+
+def _are_sound(scales: np.ndarray) -> bool:
+    with np.errstate(invalid="ignore"):  # damage may have made a signalling NaN
+        return bool((np.abs(scales.astype(np.float64)) <= _LARGEST_SCALE).all())
 
 
 class Layout(NamedTuple):
@@ -87,17 +93,13 @@ class Layout(NamedTuple):
         shape = ceil_div(self.features, panel_width(UINT32)), self.blocks, self.format.panel_block_bytes(self.block)
         return aligned_zeros(shape, np.dtype(np.uint8))  # type: ignore[arg-type]
 
-    def _is_sound(self, scales: np.ndarray) -> bool:
-        """Whether every product with an integer is finite."""
-        return bool((np.abs(scales.astype(np.float64)) <= np.finfo(np.float32).max / 128).all())
-
     def from_floats(self, weight: np.ndarray) -> np.ndarray:
         panels, (count, size) = self._new_panels(), self._stored_shape
         for rows, part in self._slices():
             with np.errstate(all="ignore"):
                 floats = _padded(weight[rows].astype(np.float32, order="C"), rows.stop - rows.start, count * size)
                 scales, integers = self.format.round(floats.reshape(len(floats), count, size))
-            if not (np.isfinite(floats).all() and self._is_sound(scales)):
+            if not (np.isfinite(floats).all() and _are_sound(scales)):
                 with np.errstate(invalid="ignore"):
                     largest = np.abs(weight[rows].astype(np.float64)).max()
                 raise ValueError(f"weight holds {largest:.3g}, expected finite values that {self.format} can scale")
@@ -110,7 +112,7 @@ class Layout(NamedTuple):
             shape = rows.stop - rows.start, count, scale.size + size * self.format.bits // 8
             heads, packed = np.split(stored[rows].reshape(shape), [scale.size], axis=-1)
             scales = heads.copy().view(scale.dtype.newbyteorder("<"))[..., 0]
-            if not self._is_sound(scales):
+            if not _are_sound(scales):
                 raise ValueError(f"{name} holds a scale that is not finite or is too large: the data is damaged")
             integers = (self.format.from_bytes(packed) - np.uint8(self.format.stored_zero)).view(np.int8)
             self._write(panels[part], scales, integers.reshape(len(scales), count * size))
