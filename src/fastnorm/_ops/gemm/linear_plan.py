@@ -105,7 +105,8 @@ def plan_quantized_linear(
 ) -> Operand:
     code, (format, features, depth), block, blocks = activation_code(activation), layout, layout.block, layout.blocks
     if x.element is FLOAT64:
-        raise TypeError(f"x has type float64, expected float32, float16 or bfloat16 for a weight in {format}")
+        expected = f"float32, float16 or bfloat16 for a weight in {format}"
+        raise TypeError(f"x has type float64 or is converted to it, expected {expected}")
     y = _result(plan, x, (features, depth), bias, residual, out)
     if y.size == 0:
         return y

@@ -60,7 +60,7 @@ class PackedWeight:
         plain = as_floats("weight", weight)
         if plain.ndim != 2:
             raise ValueError(f"weight has shape {plain.shape}, expected (out_features, in_features)")
-        layout = format and Layout(format, *plain.shape)
+        layout = Layout(format, *plain.shape) if format else None
         self._hold(len(plain), layout, layout.from_floats(plain) if layout else _float_panels(plain))
 
     def _hold(self, features: int, layout: Layout | None, panels: np.ndarray) -> None:
