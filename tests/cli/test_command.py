@@ -67,7 +67,8 @@ def test_a_row_shows_its_place_before_it_compiles(monkeypatch, capsys, is_termin
 
 
 def test_only_helpers_have_no_case():
-    assert set(OPERATIONS) - set(DEMOS) == {"broadcast_to", "pack_filter", "pack_mask", "pack_weight", "unpack_mask"}
+    helpers = {"broadcast_to", "pack_filter", "pack_mask", "pack_quantized", "pack_weight", "unpack_mask"}
+    assert set(OPERATIONS) - set(DEMOS) == helpers
 
 
 @pytest.mark.parametrize("op", sorted(set(DEMOS) - {"dropout"}))

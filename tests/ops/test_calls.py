@@ -6,6 +6,8 @@ from calls import CALLS, LARGE_CALLS, OPERATIONS
 
 import fastnorm
 from fastnorm._ops.families import FAMILIES
+from fastnorm._ops.gemm.examples import QUANTIZED_FORMATS
+from fastnorm._ops.gemm.quantized.formats import FORMATS
 
 NOT_OPERATIONS = {
     "PackedFilter",
@@ -28,7 +30,12 @@ def test_every_folder_with_examples_is_a_family():
 
 
 def test_every_operation_has_a_twin():
-    assert {op for op in OPERATIONS if not hasattr(fastnorm.reference, op)} == {"pack_filter", "pack_weight"}
+    without = {op for op in OPERATIONS if not hasattr(fastnorm.reference, op)}
+    assert without == {"pack_filter", "pack_quantized", "pack_weight"}
+
+
+def test_every_quantised_format_is_warmed():
+    assert set(QUANTIZED_FORMATS) == set(FORMATS)
 
 
 def test_every_operation_that_computes_has_a_large_row():

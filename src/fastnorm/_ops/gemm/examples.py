@@ -1,12 +1,26 @@
 """Calls of the matrix products, for warm-up, the demo and the tests."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import fastnorm
-from fastnorm._ops.common.example import BFLOAT16, FLOAT32, Demo, Example, WarmUpOnly, data, promoted, weights
+from fastnorm._ops.common.example import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    Demo,
+    Drawn,
+    Example,
+    WarmUpOnly,
+    data,
+    promoted,
+    weights,
+)
+
+QUANTIZED_FORMATS = "int8", "q8_0", "q4_0"
 
 
 def _matmul_paths() -> Iterator[Example]:
@@ -75,6 +89,40 @@ def _linear_paths() -> Iterator[Example]:
     yield Example("linear", "mixed types packed", x, weight.through(fastnorm.pack_weight), batch=[0], **mixed)
 
 
+def _signs(*shape: int) -> Drawn:
+    """-1, 0 and 1, which lose nothing in 8 bits, so that a quantised product is as close to its twin as any other."""
+    return Drawn(shape, "data", lambda rng, size, dtype: rng.integers(-1, 2, size, np.int8).astype(dtype))
+
+
+def _quantized(format: str, *shape: int) -> Drawn:
+    return weights(*shape).through(partial(fastnorm.pack_weight, quantize=format))
+
+
+def _stored_blocks(*shape: int) -> Drawn:
+    """Any two bytes below 0x7C are a finite scale."""
+    return Drawn(shape, np.dtype(np.uint8), lambda rng, size, _: rng.integers(0x7C, size=size, dtype=np.uint8))
+
+
+def _quantized_paths() -> Iterator[Example]:
+    yield Example("pack_weight", "quantised", data(77, 37), quantize="q4_0")
+    yield Example("pack_quantized", "tails", _stored_blocks(77, 3 * 18), "q4_0", dtypes=[FLOAT32])
+    yield Example("pack_quantized", "large", _stored_blocks(515, 17 * 34), "q8_0", dtypes=[FLOAT32])
+    # Each format compiles a kernel for each type, and the 16-bit types differ only in code that the formats share.
+    layers = {  # format, rows, inputs, outputs, activation, types
+        "int8 many rows": ("int8", 41, 131, 83, "gelu", [FLOAT32, FLOAT16]),
+        "q8_0 few rows": ("q8_0", 3, 67, 83, "relu", [FLOAT32]),
+        "q4_0 one row": ("q4_0", 1, 67, 83, None, [FLOAT32, BFLOAT16]),
+        "large int8": ("int8", 101, 601, 275, "silu", [FLOAT32]),
+        "large q4_0 one row": ("q4_0", 1, 515, 1031, None, [FLOAT32]),
+    }
+    for name, (format, m, k, n, activation, dtypes) in layers.items():
+        options: dict[str, Any] = {"activation": activation, "residual": data(m, n), "batch": [0, "residual"]}
+        layer = _signs(m, k), _quantized(format, n, k), weights(n)
+        yield Example("linear", name, *layer, **options, dtypes=dtypes, warms=False)
+    for format in QUANTIZED_FORMATS:
+        yield WarmUpOnly("linear", format, _signs(1, 1), _quantized(format, 1, 1), dtypes=[FLOAT32, FLOAT16, BFLOAT16])
+
+
 def _linear_gradients() -> Iterator[Example]:
     layers = {  # rows, inputs, outputs
         "small": ((3, 5), 17, 19),
@@ -104,4 +152,11 @@ def _demos() -> Iterator[Demo]:
     yield Demo("linear_backward", "256 x 384 to 768", *layer, numpy=lambda dy, x, w: (dy @ w, dy.T @ x, dy.sum(0)))
 
 
-EXAMPLES = [*_matmul_paths(), *_matmul_variants(), *_linear_paths(), *_linear_gradients(), *_demos()]
+EXAMPLES = [
+    *_matmul_paths(),
+    *_matmul_variants(),
+    *_linear_paths(),
+    *_quantized_paths(),
+    *_linear_gradients(),
+    *_demos(),
+]
