@@ -140,6 +140,18 @@ def test_linear_reads_narrow_and_unaligned_weights_in_place():
         assert extra_bytes(fn.linear, x, weight) < narrow.nbytes / 4
 
 
+@pytest.mark.parametrize("quantize", [None, "int8", "q8_0", "q4_0"])
+def test_linear_updates_a_residual_stream_where_it_lies(quantize):
+    x, weight, stream = zeros((8192, 32)), fn.pack_weight(zeros((1000, 32)), quantize=quantize), zeros((8192, 1000))
+    assert extra_bytes(fn.linear, x, weight, residual=stream, out=stream) + stream.nbytes < stream.nbytes / 5
+
+
+@pytest.mark.parametrize("layout", ["plain", "cut rows", "every other", "broadcast"])
+def test_quantised_linear_keeps_a_byte_and_a_quarter_for_each_element_of_x(layout):
+    x, weight = zeros((4096, 1024), f32, layout), fn.pack_weight(zeros((64, 1024)), quantize="q4_0")
+    assert extra_bytes(fn.linear, x, weight) < 1.25 * x.size + (1 << 20)
+
+
 def test_matmul_gradient_sums_a_broadcast_inside_the_product():
     dy, a, b = zeros((32, 2, 4, 512)), zeros((32, 2, 4, 512)), zeros((2, 512, 512))
     assert extra_bytes(fn.matmul_backward, dy, a, b) < 32 * b.nbytes / 8

@@ -88,16 +88,28 @@ def product_rows():
     yield from refusals(
         "pack_weight", {"weight": ones(2, 3)}, *(({"weight": w}, ValueError) for w in (ones(3), ones(1, 2, 3)))
     )
+    names = ({"quantize": name} for name in ("q5_0", "INT8", "", 8, True, ["int8"]))
+    faults = [(change, ValueError) for change in (*names, {"weight": ones(3)})]
+    yield from refusals("pack_weight", {"weight": ones(2, 3), "quantize": "int8"}, *faults)
     yield from refusals(
-        "linear",
-        {"x": ones(3, 4), "weight": ones(5, 4)},
-        ({"x": ones(3, 5)}, ValueError, "x|weight"),
-        ({"x": ones()}, ValueError),
-        ({"weight": ones(4)}, ValueError),
-        ({"bias": ones(4)}, ValueError),
-        ({"residual": ones(2, 5)}, ValueError),
-        ({"activation": "tanh"}, ValueError),
+        "pack_quantized",
+        {"blocks": np.zeros((2, 34), np.uint8), "format": "q8_0"},
+        *(({"blocks": np.zeros(shape, np.uint8)}, ValueError) for shape in ((2, 33), (2, 18), (34,), (1, 2, 34))),
+        *(({"blocks": np.zeros((2, 34), dtype)}, TypeError) for dtype in (np.int8, f32)),
+        *(({"format": name}, ValueError) for name in ("int8", "Q8_0", None)),
+        ({"format": "q4_0"}, ValueError, "multiple of 18"),
     )
+    for weight in ones(5, 4), fn.pack_weight(ones(5, 4), quantize="int8"):
+        yield from refusals(
+            "linear",
+            {"x": ones(3, 4), "weight": weight},
+            ({"x": ones(3, 5)}, ValueError, "x|weight"),
+            ({"x": ones()}, ValueError),
+            ({"weight": ones(4)}, ValueError),
+            ({"bias": ones(4)}, ValueError),
+            ({"residual": ones(2, 5)}, ValueError),
+            ({"activation": "tanh"}, ValueError),
+        )
 
 
 def convolution_rows():

@@ -21,6 +21,10 @@ def block(*shape):
     return DATA[: np.prod(shape)].reshape(shape)
 
 
+def quantized():
+    return fn.pack_weight(block(70, 200), quantize="int8")
+
+
 STREAMS = {
     "layer_norm": lambda a, b, c: fn.layer_norm(block(a, b, 40 * c), block(40 * c), return_stats=True),
     "long rows": lambda a, b, c: fn.softmax(block(1 + a % 3, 100 * b * c)),
@@ -44,6 +48,7 @@ STREAMS = {
     "matmul": lambda a, b, c: fn.matmul(block(5 * a, 9 * b), block(7 * c, 9 * b).T),
     "matmul_backward": lambda a, b, c: fn.matmul_backward(block(2, a, c), block(2, a, b), block(b, c)),
     "linear": lambda a, b, c: fn.linear(block(a, b, 8 * c), block(96, 8 * c), block(96), activation="relu"),
+    "quantised linear": lambda a, b, c: fn.linear(block(a, b, 200), quantized(), residual=block(a, b, 70)),
     "attention": lambda a, b, c: fn.attention(block(4, a, 16), block(2, b * c, 16), block(2, b * c, 16), causal=True),
     "attention_backward": lambda a, b, c: fn.attention_backward(
         *[block(4, a * c, 16)] * 2, *[block(2, b * c, 16)] * 2, causal=True

@@ -8,6 +8,7 @@ import pytest
 import fastnorm as fn
 
 DATA = np.arange(6, dtype="<f4").tobytes()
+ROWS = 2 * (np.array(0.5, "<f4").tobytes() + bytes([2, 0, 254]))  # of int8
 
 
 def load(state):
@@ -20,6 +21,7 @@ def load(state):
 
 def test_a_sound_state_loads():
     assert load((1, "float32", (2, 3), DATA)).unpack().tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert load((2, "int8", (2, 3), ROWS)).unpack().tolist() == [[1, 0, -1]] * 2
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,14 @@ def test_a_sound_state_loads():
         ((1, "float32", (10**9, 10**9), DATA), "data"),
         ((1, "float32", (2, 3)), "3 items"),
         *((state, "no format") for state in ((), {"shape": (2, 3)}, 1, (True, "float32", (2, 3), DATA))),
-        ((2, "anything"), "newer"),
+        *(((2, name, (2, 3), ROWS), "quantisation") for name in ("q5_0", "INT8", "float32", None, ["int8"])),
+        *(((2, "int8", shape, ROWS), "shape") for shape in ((-2, -11), (14,), (1, 2, 3), (2.0, 3), [2, 3])),
+        *(((2, "int8", (2, 3), data), "data") for data in (ROWS[:-1], ROWS * 2, b"", "text", None)),
+        *(((2, name, (2, 3), ROWS), "data") for name in ("q8_0", "q4_0")),
+        ((2, "q4_0", (10**9, 10**9), ROWS), "data"),
+        ((2, "int8", (2, 3)), "3 items"),
+        ((1, "int8", (2, 3), ROWS), "type"),
+        ((3, "anything"), "newer"),
     ],
 )
 def test_a_damaged_state_is_refused(state, named):
