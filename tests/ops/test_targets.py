@@ -1,6 +1,7 @@
 """Kernels compile to the full-width vector instructions of each target, whether or not this machine can run them."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,12 +15,21 @@ from fastnorm._plan import plan, recipes
 from fastnorm._runtime import jit, target
 from fastnorm._simd.function import define_entry
 
-X86 = "x86_64-unknown-linux-gnu"
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The target, LLVM's names for it, a multiplication of whole registers, and its float16 conversion.
 MACHINES = {
     "AVX2": (target.AVX2, X86, "haswell", r"v(fmadd\d+|mul)ps\s.*%ymm", r"vcvtph2ps\s.*%ymm"),
     "AVX-512": (target.AVX512, X86, "skylake-avx512", r"v(fmadd\d+|mul)ps\s.*%zmm", r"vcvtph2ps\s.*%zmm"),
-    "NEON": (target.NEON, "aarch64-unknown-linux-gnu", "neoverse-n1", r"f(mla|mul)\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s"),
+    "NEON": (target.NEON, ARM, "neoverse-n1", r"f(mla|mul)\s+v\d+\.4s", r"fcvtl\s+v\d+\.4s"),
+}
+# The target, LLVM's names for it, and its dot product of whole registers of bytes.
+BYTE_DOTS = {
+    "AVX2": (target.AVX2, X86, "haswell", r"vpmaddubsw\s.*%ymm"),
+    "AVX-VNNI": (replace(target.AVX2, byte_dot="vpdpbusd"), X86, "alderlake", r"\{vex\}\s+vpdpbusd\s.*%ymm"),
+    "AVX-512": (target.AVX512, X86, "skylake-avx512", r"vpmaddubsw\s.*%zmm"),
+    "AVX-512 VNNI": (replace(target.AVX512, byte_dot="vpdpbusd"), X86, "cascadelake", r"vpdpbusd\s.*%zmm"),
+    # A core that lacks it by name, as one does that LLVM cannot identify.
+    "NEON": (replace(target.NEON, byte_dot="sdot"), ARM, "generic", r"sdot\s+v\d+\.4s"),
 }
 
 
@@ -58,6 +68,7 @@ def assembly(monkeypatch):
         jit.compile_entry(lambda: 0)  # Numba makes a module of its own at the first compilation in a process
         recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
+        monkeypatch.setattr(target, "FEATURES", "")  # this CPU's mean nothing to another
         monkeypatch.setattr(plan, "kernel_address", intercept)
         with pytest.raises(Planned) as planned:
             call()
@@ -108,6 +119,20 @@ def test_bfloat16_products_use_the_dot_instruction(assembly):
         fn.matmul(ones(20, 20, dtype=bfloat16), ones(20, 20, dtype=bfloat16))
 
     assert re.search(r"vdpbf16ps\s.*%zmm", assembly("multiply_blocks", call, target.AVX512_BF16, X86, "znver4"))
+
+
+@pytest.mark.parametrize(
+    ("machine", "format"), [*((machine, "q8_0") for machine in BYTE_DOTS), ("AVX2", "q4_0"), ("AVX-VNNI", "q4_0")]
+)
+def test_quantised_products_use_the_byte_dot_and_keep_their_sums_in_registers(assembly, machine, format):
+    def call():
+        fn.linear(ones(2, 64), fn.pack_weight(ones(2, 64), quantize=format))
+
+    *names, instruction = BYTE_DOTS[machine]
+    blocks = re.split(r"^\.LBB\w+:", assembly("multiply_quantized", call, *names), flags=re.MULTILINE)
+    loops = [block for block in blocks if re.search(instruction, block)]
+    assert loops
+    assert not re.findall(r"%[yz]mm\d+, -?\d*\(%rsp\)|st[rp]\s+q\d+.*\[sp", "".join(loops))
 
 
 def test_bfloat16_products_in_pairs(monkeypatch, rng):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from calls import CALLS, LARGE_CALLS, SMALL_CALLS, WARM_UP_CALLS
+from calls import CALLS, LARGE_CALLS, SMALL_CALLS, WARM_UP_CALLS, find
 from numpy.testing import assert_allclose
 
 import fastnorm
@@ -188,6 +188,11 @@ def test_every_row_that_compiles_nothing_more(needs, chosen):
 )
 def test_other_types(op, dtype):
     check(Case(next(call for call in SMALL_CALLS if call.op == op and dtype in call.dtypes), dtype))
+
+
+@pytest.mark.parametrize("name", ["linear-int8_many_rows", "linear-q4_0_one_row"])
+def test_quantised_weights_of_either_width(name):
+    check(Case(find(name)))
 
 
 def test_several_threads():
