@@ -42,7 +42,7 @@ def test_minilm_truncates_and_does_not_pad(run_main):
         assert real.sum(1).tolist() == [256, 2]
         return np.eye(len(WORDS), dtype=np.float32)[ids]
 
-    printed = run_main("minilm.py", "sky " * 300, "blue sky", MiniLM=lambda weights: encode)
+    printed = run_main("minilm.py", "sky " * 300, "blue sky", MiniLM=lambda weights, quantize: encode)
     assert printed.splitlines()[1].split() == ["0.71", "1.00", "blue", "sky"]
 
 
@@ -50,7 +50,21 @@ def test_smollm_prints_until_the_end_of_its_turn(run_main):
     def predict(tokens, start):
         return np.eye(len(WORDS))[{3: 4, 4: 2}.get(tokens[-1], 3)]
 
-    assert run_main("smollm.py", "why", SmolLM=lambda weights, capacity: predict).startswith("blue sky\n")
+    assert run_main("smollm.py", "why", SmolLM=lambda weights, capacity, quantize: predict).startswith("blue sky\n")
+
+
+@pytest.mark.parametrize(("example", "model"), [("minilm.py", "MiniLM"), ("smollm.py", "SmolLM")])
+@pytest.mark.parametrize("format", [None, "int8", "q8_0", "q4_0"])
+def test_the_quantize_flag_reaches_the_model(run_main, example, model, format):
+    class Built(Exception):
+        pass
+
+    def build(weights, quantize, **_):
+        raise Built(quantize)
+
+    with pytest.raises(Built) as built:
+        run_main(example, *(["--quantize", format] if format else []), **{model: build})
+    assert built.value.args == (format,)
 
 
 def test_the_extra_accepts_what_transformers_installs():

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fastnorm import reference
+from fastnorm import PackedWeight, reference
 
 ROOT = Path(__file__).parents[2]
 LAYERS, HEADS, KV_HEADS, HEAD_WIDTH, HIDDEN, VOCABULARY = 2, 4, 2, 6, 40, 50
 WIDTH = HEADS * HEAD_WIDTH
+
+# With the error that it may leave in a model's output, as a share of that output's norm.
+each_format = pytest.mark.parametrize(("format", "error"), [("int8", 0.05), ("q8_0", 0.05), ("q4_0", 0.5)])
 
 
 @pytest.fixture
@@ -109,6 +112,26 @@ def test_smollm_reads_a_prompt_in_pieces(load, smollm_arguments):
     prompt = list(range(3, 14))
     pieces(prompt[:4], 0)
     assert_allclose(pieces(prompt[4:], 4), whole(prompt, 0), rtol=0, atol=1e-4)
+
+
+@each_format
+def test_minilm_quantises_every_product(load, minilm_weights, format, error):
+    minilm = load("examples.minilm")
+    plain, model = (minilm.MiniLM(minilm_weights, LAYERS, HEADS, quantize=each) for each in (None, format))
+    packed = [part[0] for layer in model.layers for part in layer if isinstance(part[0], PackedWeight)]
+    assert [weight.quantize for weight in packed] == [format] * 4 * LAYERS
+    sentences = [[3, 1, 4, 1, 5, 9, 2], [6, 5]]
+    assert np.linalg.norm(minilm.embed(model, sentences) - minilm.embed(plain, sentences), axis=1).max() < error
+
+
+@each_format
+def test_smollm_quantises_every_product(load, smollm_arguments, format, error):
+    plain, model = (load("examples.smollm").SmolLM(*smollm_arguments, quantize=each) for each in (None, format))
+    packed = [model.to_logits, *(part for layer in model.layers for part in layer if isinstance(part, PackedWeight))]
+    assert [weight.quantize for weight in packed] == [format] * (1 + 4 * LAYERS)
+    for tokens, start in ([7, 1, 30, 12], 0), ([7], 4):
+        expected = plain(tokens, start)
+        assert np.linalg.norm(model(tokens, start) - expected) < error * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
