@@ -11,6 +11,8 @@ from ml_dtypes import bfloat16
 
 import fastnorm as fn
 from fastnorm import reference as ref
+from fastnorm._ops.gemm import tile
+from fastnorm._ops.gemm.tile import dot_pairs
 from fastnorm._plan import plan, recipes
 from fastnorm._runtime import jit, target
 from fastnorm._simd.function import define_entry
@@ -69,6 +71,7 @@ def assembly(monkeypatch):
         recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
         monkeypatch.setattr(target, "FEATURES", "")  # this CPU's mean nothing to another
+        monkeypatch.setattr(tile, "dot_pairs", dot_pairs)  # which --vectors does by hand
         monkeypatch.setattr(plan, "kernel_address", intercept)
         with pytest.raises(Planned) as planned:
             call()
