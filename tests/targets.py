@@ -5,9 +5,13 @@ import dataclasses
 from fastnorm._ops.gemm import tile
 from fastnorm._plan import recipes
 from fastnorm._runtime import target
+from fastnorm._simd import dot
 from fastnorm._simd.value import F32, fma, select
 
+HOST = target.current
 STAND_INS = {"avx512": target.AVX512, "avx512-bf16": target.AVX512_BF16, "neon": target.NEON}
+# Those that this CPU can execute, and VNNI's by hand if need be, since it alone lays its weights out unsigned.
+BYTE_DOTS = sorted({"plain", "vpdpbusd", HOST.byte_dot, *(["vpmaddubsw"] if HOST.byte_dot == "vpdpbusd" else [])})
 
 
 def dot_pairs_by_hand(a, b, total):
@@ -21,9 +25,25 @@ def dot_pairs_by_hand(a, b, total):
     return total
 
 
+def vnni_by_hand(total, weights, values):
+    """What VPDPBUSD does: unsigned bytes times signed ones."""
+    for shift in 0, 8, 16, 24:
+        total = total + (weights >> shift & 0xFF) * ((values << 24 - shift).signed >> 24)
+    return total
+
+
+def use_byte_dot(patch, name):
+    changed = dataclasses.replace(HOST, byte_dot=name)
+    if name == "vpdpbusd" != HOST.byte_dot:
+        changed = dataclasses.replace(changed, name=f"{HOST.name} with VNNI by hand")
+        patch.setattr(dot, "_vnni", vnni_by_hand)
+    patch.setattr(target, "current", changed)
+    recipes.forget()
+
+
 def stand_in(patch, name):
     # Only what LLVM can do on any CPU is borrowed. The new name keeps these kernels apart in the cache.
-    host = {"fma": target.current.fma, "converts_float16": target.current.converts_float16}
-    patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **host))
+    runnable = {"fma": HOST.fma, "converts_float16": HOST.converts_float16, "byte_dot": "plain"}
+    patch.setattr(target, "current", dataclasses.replace(STAND_INS[name], name=f"{name} stand-in", **runnable))
     patch.setattr(tile, "dot_pairs", dot_pairs_by_hand)
     recipes.forget()
