@@ -1,11 +1,13 @@
-"""asv: time, peak memory and distance from the roofline of every workload, and the peers' times."""
+"""asv: the time of every workload, and for one of each family its peak memory and distance from the roofline."""
+
+import math
 
 import numba
 
 import fastnorm
 
 from .harness import contest, roofline
-from .harness.contest import OURS, PEERS
+from .harness.contest import KERNEL_PEERS, OURS
 from .harness.timing import BatchTimed, Call, interleave, keep_freed_memory
 from .harness.workloads import FAMILIES, TYPICAL, WORKLOADS
 
@@ -20,18 +22,16 @@ def _call(name: str, library: str = OURS) -> Call:
 class _Family(BatchTimed):
     """Times the family after which the subclass is named."""
 
-    param_names = ("workload", "threads")
-    params: tuple[list[str], list[str]]
+    param_names = ("workload",)
+    params: tuple[list[str]]
 
     def __init_subclass__(cls) -> None:
-        cls.params = ([workload.name for workload in FAMILIES[cls.__name__.lower()]], ["one", "all"])
+        cls.params = ([workload.name for workload in FAMILIES[cls.__name__.lower()]],)
 
-    def setup(self, name: str, threads: str) -> None:
-        if threads == "one":
-            fastnorm.set_num_threads(1)
+    def setup(self, name: str) -> None:
         self.prepare(lambda: _call(name))
 
-    def time_call(self, name: str, threads: str) -> None:
+    def time_call(self, name: str) -> None:
         self.run()
 
 
@@ -55,6 +55,10 @@ class Linear(_Family):
     """Layers on packed weights, and their gradients."""
 
 
+class Quantized(_Family):
+    """Layers on quantised weights."""
+
+
 class Conv(_Family):
     """Both convolutions and their gradients."""
 
@@ -71,18 +75,29 @@ class Inference(_Family):
     """The forward-only operations."""
 
 
-class Memory:
-    """The peak size of a process that makes one call."""
-
+class _Typical:
     param_names = ("workload",)
-    params = (list(WORKLOADS),)
+    params = (list(TYPICAL.values()),)
+
+
+class OneThread(_Typical, BatchTimed):
+    """The time without the pool."""
+
+    def setup(self, name: str) -> None:
+        fastnorm.set_num_threads(1)
+        self.prepare(lambda: _call(name))
+
+    def time_call(self, name: str) -> None:
+        self.run()
+
+
+class Memory(_Typical):
+    """The peak size of a process that makes one call."""
 
     def setup_cache(self) -> None:
         """Fill the disk cache in another process, since compiling would set the peak."""
-        for name in WORKLOADS:
+        for name in TYPICAL.values():
             _call(name)()
-
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
 
     def setup(self, name: str) -> None:
         self.call = _call(name)
@@ -91,32 +106,28 @@ class Memory:
         self.call()
 
 
-class Roofline:
+class Roofline(_Typical):
     """The inverse of our share of the roofline, since asv takes every rise for a regression."""
 
-    param_names = ("workload",)
-    params = (list(WORKLOADS),)
     unit = "our time / roofline time"
 
-    def setup_cache(self) -> float:
-        return roofline.peak_flops()
-
-    def track_distance(self, peak: float, name: str) -> float:
+    def track_distance(self, name: str) -> float:
         keep_freed_memory()
         problem = WORKLOADS[name].draw()
         call = contest.build(OURS, problem)
-        result = call()
-        return interleave({OURS: call}, rounds=1)[OURS] / roofline.least_seconds(WORKLOADS[name], problem, result, peak)
+        limits = roofline.Roofline(WORKLOADS[name], problem, call())
+        times = interleave(limits.probes | {OURS: call}, rounds=2)
+        return times[OURS] / (limits.limit(times).seconds or math.nan)  # which asv shows as absent
 
 
 class Peers(BatchTimed):
-    """The installed peers, on one workload of each family. `benchmarks.commands.compare` runs them on all."""
+    """The installed peers on one workload, whose changes are the machine's and not ours."""
 
-    param_names = ("workload", "peer")
-    params = (list(TYPICAL.values()), list(PEERS))
+    param_names = ("peer",)
+    params = (KERNEL_PEERS,)
 
-    def setup(self, name: str, peer: str) -> None:
-        self.prepare(lambda: _call(name, peer))
+    def setup(self, peer: str) -> None:
+        self.prepare(lambda: _call(TYPICAL["linear"], peer))
 
-    def time_call(self, name: str, peer: str) -> None:
+    def time_call(self, peer: str) -> None:
         self.run()

@@ -1,32 +1,30 @@
-"""asv: the example models, alone and against their peers. Each is skipped if its weights or peers are missing."""
+"""asv: our time on whole models. One whose weights are not in the cache of Hugging Face is skipped."""
 
-from .harness import contest, models
+import os
+
+from .harness import example_models, pytorch_models
+from .harness.contest import OURS
 from .harness.timing import BatchTimed
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # asv downloads nothing
 
-class Alone(BatchTimed):
-    """Our time."""
 
+class FromNumPy(BatchTimed):
+    """The example models."""
+
+    models = example_models.MODELS
     param_names = ("model",)
-    params = (list(models.MODELS),)
+    params = (list(models),)
 
     def setup(self, name: str) -> None:
-        self.prepare(lambda: models.MODELS[name].build(contest.OURS))
+        self.prepare(lambda: self.models[name].build(OURS).call)
 
     def time_model(self, name: str) -> None:
         self.run()
 
 
-class Compared:
-    """The inverse of our lead, since asv takes every rise for a regression. Fails if the results disagree."""
+class InPyTorch(FromNumPy):
+    """A model for each of `optimize` and `convert`. `benchmarks.commands.compare` runs them all."""
 
-    param_names = ("model",)
-    params = (list(models.MODELS),)
-    unit = "our time / fastest peer's"
-
-    def setup(self, name: str) -> None:
-        # asv honours a skip only if `setup` raises it.
-        self.times, _ = models.measure(models.MODELS[name], rounds=2)
-
-    def track_against_peers(self, name: str) -> float:
-        return 1 / contest.lead(self.times)
+    models = pytorch_models.MODELS
+    params = (["minilm-1x13", "encoder-training"],)

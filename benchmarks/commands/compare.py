@@ -1,87 +1,77 @@
-"""Time every workload beside NumPy, PyTorch, ONNX Runtime and JAX, and print the tables.
+"""Measure fastnorm beside its peers, and write the tables of docs/performance.md and of the README.
 
-A run of all families also writes them into docs/performance.md, and the plot into docs/performance.svg. A wrong result
-ends the run.
+A table is written as soon as it is complete. One that meets a wrong result, or lacks a model or a peer that is not
+optional, stays as it was.
 """
 
-import statistics
-from typing import NamedTuple
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-import fastnorm
-
-from ..harness import contest, report, roofline
-from ..harness.contest import OURS, PEERS
-from ..harness.plot import draw_leads
-from ..harness.problems import Workload
-from ..harness.timing import interleave, keep_freed_memory
+from ..harness import report
 from ..harness.workloads import FAMILIES
+from ..tables import headlines, kernels, numpy_models, scaling, start_up, torch_models
+from ..tables.settings import Settings
 
-_LEGEND = (
-    "Lead is the fastest peer's time over ours, and a loss is in bold. Roofline is the least time for the row's flops "
-    "or bytes on this machine, as a share of ours; a kernel that only reads, or skips padded taps, can pass 100%. "
-    "A dash means that the peer was not run on that row."
-)
-
-
-class Row(NamedTuple):
-    """The measurements of one workload."""
-
-    name: str
-    times: dict[str, float]
-    least: float
-
-    def cells(self) -> list[str]:
-        """Format the row."""
-        return [self.name, *report.duration_cells(self.times, report.LIBRARIES), f"{self.least / self.times[OURS]:.0%}"]
+TABLES: dict[str, Callable[[Settings], str]] = {
+    "torch-models": torch_models.tabulate,
+    "numpy-models": numpy_models.tabulate,
+    **{family: partial(kernels.tabulate, family) for family in FAMILIES},
+    "scaling": scaling.tabulate,
+    "start-up": start_up.tabulate,
+}
+GROUPS = {"kernels": list(FAMILIES), "headlines": []}
 
 
-def measure(workload: Workload, rounds: int) -> Row:
-    """Check and time every library that can run the workload."""
-    problem = workload.draw()
-    calls = {OURS: contest.build(OURS, problem)} | contest.build_available(PEERS, problem)
-    contest.check(calls, problem)
-    times = interleave(calls, rounds)
-    report.progress(f"{contest.lead(times):6.2f}x  {workload.name}")
-    return Row(workload.name, times, roofline.least_seconds(workload, problem, calls[OURS](), roofline.peak_flops()))
+def _make(name: str, settings: Settings, page: Path) -> None:
+    try:
+        table = TABLES[name](settings)
+    except NotImplementedError as lack:
+        sys.exit(f"{name}: {lack}")
+    if not report.read_table(table):
+        report.progress(f"{name} has no row that matches {settings.match!r}")
+        return
+    text = f"{report.provenance(f'benchmarks.commands.compare {name}')}\n\n{table}"
+    print(f"{text}\n", flush=True)
+    if not settings.match:
+        report.publish(page, name, text)
 
 
-def summary(leads: dict[str, list[float]]) -> str:
-    """Tabulate the leads of each family."""
-    rows = [
-        [
-            family,
-            *(f"{statistic(values):.2f}x" for statistic in (statistics.geometric_mean, min, max)),
-            f"{sum(value < 1 for value in values)} of {len(values)}",
-        ]
-        for family, values in leads.items()
-    ]
-    return report.table(["Family", "Lead (geometric mean)", "Worst", "Best", "Rows lost"], rows)
+def _make_apart(name: str, settings: Settings, page: Path) -> bool:
+    """Use a new process, so that a table meets no other's threads, memory or settings. Return whether it succeeded."""
+    process, start = (
+        multiprocessing.get_context("spawn").Process(target=_make, args=(name, settings, page)),
+        time.time(),
+    )
+    process.start()
+    process.join()
+    report.progress(f"{name} took {time.time() - start:.0f} s")
+    return process.exitcode == 0
 
 
 def main() -> None:
     """Run the command."""
     parser = report.command_line(__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
-    parser.add_argument("--rounds", type=int, default=8, help="turns of each library, of which its best counts")
+    choices = f"{', '.join(TABLES)}; kernels for every family; headlines to rewrite only the summaries (default: all)"
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=choices)
+    parser.add_argument("--rounds", type=int, help="turns of each library, of which its best counts")
+    parser.add_argument("--match", default="", metavar="TEXT", help="print the rows named so, and write nothing")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     args = parser.parse_args()
-    families = report.selection(parser, args.families, FAMILIES)
-    try:
-        for peer in PEERS:
-            contest.contender(peer)
-    except NotImplementedError as error:
-        parser.error(f"a lead means little without every peer, and {error}: install the `bench` extra")
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    chosen = report.selection(parser, args.tables or list(TABLES), TABLES | GROUPS)
+    settings, page = Settings(args.rounds, args.match, not args.no_compile), args.docs / "performance.md"
 
-    keep_freed_memory()
-    results = {family: [measure(workload, args.rounds) for workload in FAMILIES[family]] for family in families}
-    leads = {family: [contest.lead(row.times) for row in rows] for family, rows in results.items()}
-    sections = [report.provenance("benchmarks.commands.compare"), summary(leads), _LEGEND]
-    for family, rows in results.items():
-        sections.append(report.table([family, *report.LIBRARIES.values(), "Lead", "Roofline"], map(Row.cells, rows)))
-    text = "\n\n".join(sections)
-    print(text)
-    if not args.families:
-        report.publish(args.docs / "performance.md", "comparison", text)
-        draw_leads(leads, f"{report.cpu_name()}, {fastnorm.get_num_threads()} threads", args.docs / "performance.svg")
+    names = dict.fromkeys(table for each in chosen for table in GROUPS.get(each, [each]))
+    failed = [name for name in names if not _make_apart(name, settings, page)]
+    if not args.match:
+        headlines.refresh(page, args.docs.parent / "README.md")
+    if failed:
+        sys.exit(f"not made: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -44,6 +44,15 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, **options: Any) 
     return partial(fastnorm.linear, x, fastnorm.pack_weight(weight), bias, **options)
 
 
+def linear_in_place(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, residual: np.ndarray) -> Call:
+    total = residual.copy()
+    return linear(x, weight, bias, residual=total, out=total)
+
+
+def quantized_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, quantize: str) -> Call:
+    return partial(fastnorm.linear, x, fastnorm.pack_weight(weight, quantize=quantize), bias)
+
+
 def conv2d(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, groups: int = 1, **options: Any) -> Call:
     packed = fastnorm.pack_filter(weight, groups=groups)
     return partial(fastnorm.conv2d, x, packed, bias, groups=groups, order="K", **options)

@@ -33,3 +33,8 @@ def matmul(a: np.ndarray, b: np.ndarray) -> Call:
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, **options: Any) -> Call:
     return partial(formulas.linear, np, x, weight.astype(x.dtype), bias, **options)
+
+
+def linear_in_place(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, residual: np.ndarray) -> Call:
+    product, total = linear(x, weight, bias), residual.copy()
+    return lambda: np.add(total, product(), out=total)

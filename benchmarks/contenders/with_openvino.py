@@ -1,6 +1,7 @@
-"""OpenVINO's calls, on the graphs that ONNX Runtime gets. It runs only whole models, and only if it is installed."""
+"""OpenVINO's calls, on the graphs of `onnx_graphs`."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import openvino
@@ -8,12 +9,17 @@ import openvino
 import fastnorm
 
 from ..harness.timing import Call
-from .with_onnxruntime import resnet_graph
+from . import onnx_graphs
+
+_CORE = openvino.Core()
 
 
-def resnet(images: np.ndarray, *layers: Any) -> Call:
-    """Run the network of `examples/resnet.py`."""
-    graph, logits = resnet_graph(images, *layers)
+def run(model: str | bytes, feed: onnx_graphs.Feed) -> Call:
+    """Compile a model, given by path or serialised, for the shapes of this feed."""
+    if any(array.dtype == np.float64 for array in feed.values()):
+        raise NotImplementedError("OpenVINO computes float64 in float32")
+    graph = _CORE.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feed.items()})
     # By default it drops to bfloat16 where the CPU has that, and pins the caller to a core.
     hints = {
         "INFERENCE_PRECISION_HINT": "f32",
@@ -21,6 +27,9 @@ def resnet(images: np.ndarray, *layers: Any) -> Call:
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": fastnorm.get_num_threads(),
     }
-    core = openvino.Core()
-    request = core.compile_model(core.read_model(graph.serialised(logits)), "CPU", hints).create_infer_request()
-    return lambda: request.infer(graph.feed, share_inputs=True, share_outputs=True).to_tuple()
+    request = _CORE.compile_model(graph, "CPU", hints).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def __getattr__(op: str) -> Callable[..., Call]:
+    return partial(onnx_graphs.best_call, run, getattr(onnx_graphs, op))

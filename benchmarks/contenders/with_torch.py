@@ -1,5 +1,6 @@
 """PyTorch's calls, in eager mode."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,22 +12,24 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..harness.timing import Call, fastest
-from . import formulas
+from . import formulas, rounding
 from .formulas import EPS
 
+Layer = Callable[..., Tensor]
 
-def _tensor(value: Any) -> Any:
+
+def tensor(value: Any) -> Any:
     """Copy an array, with its strides, into PyTorch's aligned memory. Anything else passes through."""
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype == ml_dtypes.bfloat16:
-        return _tensor(value.view(np.int16)).view(torch.bfloat16)
+        return tensor(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value).clone()
 
 
 def _on_tensors(function: Callable[..., Any]) -> Callable[..., Call]:
     def prepare(*args: Any, **options: Any) -> Call:
-        return partial(function, *map(_tensor, args), **{key: _tensor(value) for key, value in options.items()})
+        return partial(function, *map(tensor, args), **{key: tensor(value) for key, value in options.items()})
 
     return prepare
 
@@ -35,7 +38,7 @@ def _native_or_widened(function: Callable[..., Any]) -> Callable[..., Call]:
     """Let 16-bit data take the faster road: on most CPUs, casting to float32 beats PyTorch's own 16-bit kernels."""
 
     def widened(*tensors: Tensor, **options: Any) -> Any:
-        result = function(*(tensor.float() for tensor in tensors), **options)
+        result = function(*(each.float() for each in tensors), **options)
         dtype = tensors[0].dtype
         return result.to(dtype) if isinstance(result, Tensor) else [part.to(dtype) for part in result]
 
@@ -47,8 +50,8 @@ def _native_or_widened(function: Callable[..., Any]) -> Callable[..., Call]:
 
 
 def _autograd(forward: Callable[..., Tensor], dy: np.ndarray, *arrays: np.ndarray, **options: Any) -> Call:
-    inputs = [_tensor(array).requires_grad_() for array in arrays]
-    return partial(torch.autograd.grad, forward(*inputs, **options), inputs, _tensor(dy), retain_graph=True)
+    inputs = [tensor(array).requires_grad_() for array in arrays]
+    return partial(torch.autograd.grad, forward(*inputs, **options), inputs, tensor(dy), retain_graph=True)
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, axis: int = -1) -> Tensor:
@@ -89,7 +92,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 def layer_norm_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> Call:
     """Call the kernel itself, which spares PyTorch the cost of autograd."""
-    g, t, w = map(_tensor, (dy, x, weight))
+    g, t, w = map(tensor, (dy, x, weight))
     bias = torch.zeros_like(w)
     _, *stats = torch.native_layer_norm(t, w.shape, w, bias, EPS)
     return partial(torch.ops.aten.native_layer_norm_backward.default, g, t, w.shape, *stats, w, bias, [True] * 3)
@@ -104,7 +107,7 @@ def deep_norm_backward(dy: np.ndarray, x: np.ndarray, gx: np.ndarray, weight: np
 
 
 def add_layer_norm_backward(dy: np.ndarray, dsum: np.ndarray, total: np.ndarray, weight: np.ndarray) -> Call:
-    gradients, addend = layer_norm_backward(dy, total, weight), _tensor(dsum)
+    gradients, addend = layer_norm_backward(dy, total, weight), tensor(dsum)
 
     def call() -> tuple[Tensor, ...]:
         dx, *others = gradients()
@@ -128,8 +131,24 @@ def group_norm_backward(dy: np.ndarray, x: np.ndarray, groups: int, weight: np.n
 def linear(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, activation: str | None = None, residual: Any = None
 ) -> Call:
-    product, addend = _on_tensors(functional.linear)(x, weight.astype(x.dtype), bias), _tensor(residual)
+    product, addend = _on_tensors(functional.linear)(x, weight.astype(x.dtype), bias), tensor(residual)
     return product if activation is None else lambda: functional.silu(product(), inplace=True).add_(addend)
+
+
+def linear_in_place(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, residual: np.ndarray) -> Call:
+    rows, columns, shift, total = map(tensor, (x, weight.T, bias, residual))
+    return lambda: total.addmm_(rows, columns).add_(shift)
+
+
+def quantized_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, quantize: str) -> Call:
+    """Call the kernel of a dynamically quantised `nn.Linear`, with that module's 7 bits for x."""
+    if quantize != "int8":
+        raise NotImplementedError(f"PyTorch has no {quantize}")
+    scales = tensor(rounding.integers_and_scales(weight, quantize)[1].ravel())
+    with warnings.catch_warnings(action="ignore"):  # that quantised tensors are deprecated
+        rounded = torch.quantize_per_channel(tensor(weight), scales, torch.zeros(len(scales)).long(), 0, torch.qint8)
+        packed = torch.ops.quantized.linear_prepack(rounded, tensor(bias))
+    return partial(torch.ops.quantized.linear_dynamic, tensor(x), packed, True)
 
 
 def linear_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> Call:
@@ -138,7 +157,7 @@ def linear_backward(dy: np.ndarray, x: np.ndarray, weight: np.ndarray) -> Call:
 
 def cross_entropy_backward(dy: np.ndarray, logits: np.ndarray, targets: np.ndarray) -> Call:
     """Start from the log-probabilities that autograd has saved, which fastnorm computes again."""
-    return _autograd(functional.cross_entropy, dy, logits, target=_tensor(targets), reduction="none")
+    return _autograd(functional.cross_entropy, dy, logits, target=tensor(targets), reduction="none")
 
 
 layer_norm = _on_tensors(_layer_norm)
@@ -178,46 +197,62 @@ attention = _on_tensors(_attention)
 attention_backward = partial(_autograd, _attention)
 
 
-def unet_stage(x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:
-    """Run the stage of `examples/unet3d.py` in the faster memory format, into which the inputs come for free."""
+class Layers:
+    """Makes the convolutions of the models below, in one memory format, into which the inputs come for free."""
 
-    def in_format(memory_format: torch.memory_format) -> Call:
-        def convert(*arrays: np.ndarray) -> list[Tensor]:
-            return [t.contiguous(memory_format=memory_format) if t.ndim == 5 else t for t in map(_tensor, arrays)]
+    def __init__(self, channels_last: bool) -> None:
+        self._channels_last = channels_last
 
-        coarse, fine, *up = convert(x, skip, stage.up_weight, stage.up_bias)
-        blocks = [convert(*block) for block in stage.blocks]
+    def image(self, array: np.ndarray) -> Tensor:
+        last = torch.channels_last if array.ndim == 4 else torch.channels_last_3d
+        return tensor(array).contiguous(memory_format=last if self._channels_last else torch.contiguous_format)
 
-        def call() -> Tensor:
-            y = torch.cat([functional.conv_transpose3d(coarse, *up, stride=2), fine], dim=1)
-            for weight, bias, *affine in blocks:
-                y = functional.group_norm(functional.conv3d(y, weight, bias, padding=1), len(bias), *affine)
-                functional.silu(y, inplace=True)
-            return y
+    def convolution(self, weight: np.ndarray, bias: np.ndarray, stride: int, padding: int, relu: bool = False) -> Layer:
+        """The layer takes an image, and with `relu` perhaps a second one to add first."""
+        convolve, parameters = getattr(functional, f"conv{weight.ndim - 2}d"), (self.image(weight), tensor(bias))
 
-        return call
+        def layer(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            y = convolve(x, *parameters, stride, padding)
+            return (y if residual is None else y.add_(residual)).relu_() if relu else y
 
-    return fastest(in_format(torch.contiguous_format), in_format(torch.channels_last_3d))
+        return layer
+
+    def upsampling(self, weight: np.ndarray, bias: np.ndarray, stride: int) -> Layer:
+        return partial(functional.conv_transpose3d, weight=self.image(weight), bias=tensor(bias), stride=stride)
 
 
-def resnet(images: np.ndarray, stem: Any, blocks: list[Any], classifier: list[np.ndarray]) -> Call:
-    """Run the network of `examples/resnet.py`, its batch norms folded too, in the faster memory format."""
+def unet_stage_of(layers: Layers, x: np.ndarray, skip: np.ndarray, stage: Any) -> Call:
+    """Run the stage of `examples/unet3d.py`."""
+    coarse, fine, up = layers.image(x), layers.image(skip), layers.upsampling(stage.up_weight, stage.up_bias, 2)
+    blocks = [(layers.convolution(*block[:2], 1, 1), *map(tensor, block[2:])) for block in stage.blocks]
 
-    def in_format(memory_format: torch.memory_format) -> Call:
-        def convolution(layer: Any) -> Callable[[Tensor], Tensor]:
-            weight, bias = _tensor(layer.weight).contiguous(memory_format=memory_format), _tensor(layer.bias)
-            return lambda x: functional.conv2d(x, weight, bias, layer.stride, layer.padding)
+    def call() -> Tensor:
+        y = torch.cat([up(coarse), fine], dim=1)
+        for convolve, gain, shift in blocks:
+            y = functional.silu(functional.group_norm(convolve(y), len(gain), gain, shift), inplace=True)
+        return y
 
-        pixels = _tensor(images).permute(0, 3, 1, 2).contiguous(memory_format=memory_format)
-        first, rest = convolution(stem), [list(map(convolution, block)) for block in blocks]
-        head = list(map(_tensor, classifier))
+    return call
 
-        def call() -> Tensor:
-            x = functional.max_pool2d(first(pixels).relu_(), 3, 2, 1)
-            for narrow, spatial, widen, *shortcut in rest:
-                x = widen(spatial(narrow(x).relu_()).relu_()).add_(shortcut[0](x) if shortcut else x).relu_()
-            return functional.linear(x.mean((2, 3)), *head)
 
-        return call
+def resnet_of(layers: Layers, images: np.ndarray, stem: Any, blocks: list[Any], classifier: list[np.ndarray]) -> Call:
+    """Run the network of `examples/resnet.py`, its batch norms folded too."""
+    pixels, head = layers.image(images.transpose(0, 3, 1, 2)), list(map(tensor, classifier))
+    first = layers.convolution(*stem, relu=True)
+    rest = [[layers.convolution(*layer, relu=index < 3) for index, layer in enumerate(block)] for block in blocks]
 
-    return fastest(in_format(torch.contiguous_format), in_format(torch.channels_last))
+    def call() -> Tensor:
+        x = functional.max_pool2d(first(pixels), 3, 2, 1)
+        for narrow, spatial, widen, *shortcut in rest:
+            x = widen(spatial(narrow(x)), shortcut[0](x) if shortcut else x)
+        return functional.linear(x.mean((2, 3)), *head)
+
+    return call
+
+
+def _in_faster_format(model: Callable[..., Call], *args: Any) -> Call:
+    return fastest(*(model(Layers(channels_last), *args) for channels_last in (False, True)))
+
+
+unet_stage = partial(_in_faster_format, unet_stage_of)
+resnet = partial(_in_faster_format, resnet_of)

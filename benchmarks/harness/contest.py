@@ -20,20 +20,48 @@ from .problems import Problem
 from .timing import Call
 
 OURS = "fastnorm"
-PEERS = {"numpy": "NumPy", "torch": "PyTorch", "onnxruntime": "ONNX Runtime", "jax": "JAX"}
-OPTIONAL_PEERS = {"openvino": "OpenVINO"}  # for whole models, which are timed without it if it is missing
+PEERS = {
+    "numpy": "NumPy",
+    "torch": "PyTorch",
+    "onednn": "oneDNN",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "jax": "JAX",
+    "llama_cpp": "llama.cpp",
+}
+OPTIONAL_PEERS = {"onednn", "openvino", "llama_cpp"}  # a table is made without them if they are missing
+KERNEL_PEERS = [peer for peer in PEERS if peer != "llama_cpp"]
 
 # Shares of the largest exact value. A peer's is loose: it only has to be computing the same thing.
 _TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_QUANTIZED_TOLERANCE = 2.5e-2  # against the weight as stored, so this is for rounding x
 _PEER_TOLERANCE = 0.1
 
 
-def contender(library: str) -> ModuleType:
-    """Import a library's module. Raises `NotImplementedError`, which asv takes for a skip, if it is not installed."""
+def optional(module: str) -> ModuleType:
+    """Import a module. Raises `NotImplementedError`, which asv takes for a skip, if something is not installed."""
     try:
-        return importlib.import_module(f"..contenders.with_{library}", __package__)
+        return importlib.import_module(module, __package__)
     except ModuleNotFoundError as error:
         raise NotImplementedError(f"{error.name} is not installed") from error
+
+
+def contender(library: str) -> ModuleType:
+    """Import a library's module, if it is installed."""
+    return optional(f"..contenders.with_{library}")
+
+
+def _is_installed(library: str) -> bool:
+    try:
+        contender(library)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def present(libraries: Iterable[str]) -> list[str]:
+    """Leave out the optional peers that are missing."""
+    return [library for library in libraries if library not in OPTIONAL_PEERS or _is_installed(library)]
 
 
 def build(library: str, problem: Problem) -> Call:
@@ -65,11 +93,20 @@ def as_float64(array: Any) -> np.ndarray:
     return np.asarray(array.detach().double() if hasattr(array, "detach") else array, np.float64)
 
 
+def _quantized_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, quantize: str) -> np.ndarray:
+    return reference.linear(x, fastnorm.pack_weight(weight, quantize=quantize).unpack(), bias)
+
+
+# The operations of `problems` that are a particular use of a function, and not its name.
+_USES = {"linear_in_place": reference.linear, "quantized_linear": _quantized_linear}
+
+
 def exact(problem: Problem) -> list[np.ndarray]:
     """Solve the problem in float64."""
     options = dict(problem.options)
     needs = options.pop("needs", itertools.repeat(True))
-    return list(itertools.compress(parts(getattr(reference, problem.op)(*problem.args, **options)), needs))
+    solve = _USES.get(problem.op) or getattr(reference, problem.op)
+    return list(itertools.compress(parts(solve(*problem.args, **options)), needs))
 
 
 def relative_error(result: Any, expected: list[np.ndarray]) -> float:
@@ -96,15 +133,16 @@ def check(calls: dict[str, Call], problem: Problem) -> None:
     """Make each call once, which also compiles it, and raise `AssertionError` at a wrong result."""
     x = problem.args[0]
     expected = None if problem.op == "dropout" else exact(problem)
+    tolerance = _QUANTIZED_TOLERANCE if "quantize" in problem.options else _TOLERANCE[x.dtype.name]
     for library, call in calls.items():
         if expected is None:
             error = _dropout_error(library, call(), x, problem.options["p"])
         else:
             error = relative_error(call(), expected)
-        if not error <= (_TOLERANCE[x.dtype.name] if library == OURS else _PEER_TOLERANCE):
+        if not error <= (tolerance if library == OURS else _PEER_TOLERANCE):
             raise AssertionError(f"{library}'s {problem.op} is off by {error:.1e} of the largest value")
 
 
 def lead(times: dict[str, float]) -> float:
     """Return the fastest peer's time over ours."""
-    return min(time for library, time in times.items() if library in PEERS | OPTIONAL_PEERS) / times[OURS]
+    return min(time for library, time in times.items() if library != OURS) / times[OURS]

@@ -1,7 +1,7 @@
 """Describe a call of an operation by its shapes, so that listing it allocates nothing."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -67,7 +67,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Workload:
-    """A problem whose arrays are still `Operand`s. `flops` is the textbook count, or 0 if memory is the limit."""
+    """A problem whose arrays are still `Operand`s. `flops` counts the products that a direct sum needs, twice."""
 
     op: str
     dtype: str
@@ -104,6 +104,12 @@ def streaming(op: str, dtype: str, shape: Shape, **options: Any) -> Workload:
     return Workload(op, dtype, _label(shape, **shown), args, options)
 
 
+def transposed(workload: Workload) -> Workload:
+    """Describe the same call on a transposed view of its first array."""
+    first, *others = workload.args
+    return replace(workload, size=f"{workload.size} transposed", args=(replace(first, transposed=True), *others))
+
+
 def dropout_backward(dtype: str, shape: Shape) -> Workload:
     """Describe dropout's gradient. The mask is bool, and each contender converts it to its own format."""
     return Workload("dropout_backward", dtype, _label(shape), (Operand(shape, dtype), Operand(shape, "mask"), 1.25))
@@ -133,6 +139,16 @@ def linear(weight_dtype: str, m: int, k: int, n: int, *, fused: bool = False) ->
     return Workload("linear", "f32", size, args, options, 2 * m * k * n)
 
 
+def linear_in_place(m: int, k: int, n: int) -> Workload:
+    """Describe a float32 layer that adds its result to an array, as `linear(..., residual=h, out=h)` does."""
+    return replace(linear("f32", m, k, n), op="linear_in_place", options={"residual": Operand((m, n), "f32")})
+
+
+def quantized_linear(quantize: str, m: int, k: int, n: int) -> Workload:
+    """Describe a layer on float32 data, whose weight each library rounds to this format ahead of time."""
+    return replace(linear("f32", m, k, n), op="quantized_linear", dtype=quantize, options={"quantize": quantize})
+
+
 def linear_backward(dtype: str, m: int, k: int, n: int) -> Workload:
     """Describe all three gradients of a layer of k inputs and n outputs."""
     args = tuple(Operand(shape, dtype) for shape in ((m, n), (m, k), (n, k)))
@@ -149,6 +165,11 @@ def cross_entropy(dtype: str, rows: int, classes: int, *, backward: bool = False
     return Workload("cross_entropy" + "_backward" * backward, dtype, _label((rows, classes)), args[not backward :])
 
 
+def _meetings(small: int, large: int, kernel: int, stride: int, padding: int) -> int:
+    """Count the pairs of a position and a tap along one axis that miss the padding, which a kernel may skip."""
+    return sum(0 <= position * stride + tap - padding < large for position in range(small) for tap in range(kernel))
+
+
 def convolution(
     op: str, dtype: str, shape: Shape, channels: int, kernel: int, *, last: bool = False, **options: int
 ) -> Workload:
@@ -158,12 +179,13 @@ def convolution(
     if op.startswith("conv_transpose"):
         weight = (inputs, channels // groups, *[kernel] * len(volume))
         result = [(side - 1) * stride + kernel - 2 * padding + options.get("output_padding", 0) for side in volume]
-        positions = math.prod(volume)
+        sides = zip(volume, result, strict=True)
     else:
         weight = (channels, inputs // groups, *[kernel] * len(volume))
         result = [(side + 2 * padding - kernel) // stride + 1 for side in volume]
-        positions = math.prod(result)
-    flops, shapes = 2 * batch * positions * math.prod(weight), [shape, weight, (channels,)]
+        sides = zip(result, volume, strict=True)
+    meetings = math.prod(_meetings(*pair, kernel, stride, padding) for pair in sides)
+    flops, shapes = 2 * batch * meetings * math.prod(weight[:2]), [shape, weight, (channels,)]
     if op.endswith("_backward"):
         flops, shapes = 2 * flops, [(batch, channels, *result), shape, weight]
     size = f"{_label(shape)} to {channels} k{kernel} s{stride}" + (f" g{groups}" if groups > 1 else "")

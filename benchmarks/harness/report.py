@@ -1,7 +1,6 @@
 """Format results as Markdown, and put them into the pages under docs/."""
 
 import argparse
-import importlib.metadata
 import platform
 import re
 import sys
@@ -12,11 +11,19 @@ from llvmlite.binding import get_host_cpu_name
 
 import fastnorm
 
-from .contest import OPTIONAL_PEERS, OURS, PEERS, lead
+from .contest import OURS, PEERS, lead
 
 LIBRARIES = {OURS: OURS, **PEERS}
-TITLES = LIBRARIES | OPTIONAL_PEERS
 ABSENT = "-"
+
+# The titles of the modules whose versions matter. oneDNN comes within PyTorch.
+_VERSIONED = {
+    "numba": "Numba",
+    **PEERS,
+    "llama_cpp": "llama-cpp-python",
+    "transformers": "transformers",
+    "monai": "MONAI",
+}
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:
@@ -49,9 +56,14 @@ def cpu_name() -> str:
 
 def provenance(command: str) -> str:
     """Say which command, CPU and libraries made a table."""
-    used = {"numba": "Numba"} | {name: title for name, title in (PEERS | OPTIONAL_PEERS).items() if name in sys.modules}
-    versions = ", ".join(f"{title} {importlib.metadata.version(name)}" for name, title in used.items())
+    used = {title: sys.modules[name] for name, title in _VERSIONED.items() if name in sys.modules}
+    versions = ", ".join(f"{title} {module.__version__.partition('-')[0]}" for title, module in used.items())
     return f"Made by `python -m {command}` on {cpu_name()}, {fastnorm.get_num_threads()} threads, with {versions}."
+
+
+def machines(text: str) -> list[str]:
+    """Return the CPUs and thread counts that the `provenance` lines of a text name."""
+    return list(dict.fromkeys(re.findall(r"^Made by `.*` on (.*, \d+ threads), with ", text, re.MULTILINE)))
 
 
 def duration(seconds: float) -> str:
@@ -60,11 +72,19 @@ def duration(seconds: float) -> str:
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
+def lead_cell(ratio: float) -> str:
+    """Format a lead, in bold if it is a loss."""
+    return f"{ratio:.2f}x" if round(ratio, 2) >= 1 else f"**{ratio:.2f}x**"
+
+
+def time_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
+    """Return each library's time."""
+    return [duration(times[library]) if library in times else ABSENT for library in libraries]
+
+
 def duration_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
-    """Return each library's time, and then our lead, in bold if it is a loss."""
-    ratio = lead(times)
-    cells = [duration(times[library]) if library in times else ABSENT for library in libraries]
-    return [*cells, f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**"]
+    """Return each library's time, and then our lead."""
+    return [*time_cells(times, libraries), lead_cell(lead(times))]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -73,16 +93,33 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
-def publish(page: Path, section: str, text: str) -> None:
-    """Replace what stands between the section's marker comments, or append it with them if the page has none."""
+def read_table(text: str) -> list[dict[str, str]]:
+    """Return the rows of the one `table` in a text, by heading."""
+    lines = [line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| ")]
+    return [dict(zip(lines[0], row, strict=True)) for row in lines[2:]]
+
+
+def _split(page: Path, section: str) -> tuple[str, str, str]:
+    """Cut a page inside the section's marker comments, which it gains at its end if it has none."""
     start, end = f"<!-- {section}:start -->", f"<!-- {section}:end -->"
-    old = page.read_text(encoding="utf-8") if page.exists() else ""
-    if start not in old and end not in old:
-        old = f"{old}\n{start}{end}\n".lstrip()
-    before, _, rest = old.partition(start)
-    _, found, after = rest.partition(end)
+    text = page.read_text(encoding="utf-8") if page.exists() else ""
+    if start not in text and end not in text:
+        text = f"{text}\n{start}{end}\n".lstrip()
+    before, _, rest = text.partition(start)
+    within, found, after = rest.partition(end)
     if not found:
         raise ValueError(f"{page} must have {start} and then {end}")
+    return before + start, within, end + after
+
+
+def published(page: Path, section: str) -> str:
+    """Return what stands between the section's markers."""
+    return _split(page, section)[1].strip()
+
+
+def publish(page: Path, section: str, text: str) -> None:
+    """Replace what stands between the section's markers."""
+    before, _, after = _split(page, section)
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(f"{before}{start}\n{text}\n{end}{after}", encoding="utf-8")
-    progress(f"wrote {page}")
+    page.write_text(f"{before}\n{text}\n{after}", encoding="utf-8")
+    progress(f"wrote {section} in {page}")

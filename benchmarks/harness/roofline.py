@@ -1,92 +1,77 @@
-"""The least time that this machine needs for a workload's arithmetic and for moving its bytes."""
+"""The least time that this machine needs for a workload's arithmetic, or for moving its bytes."""
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import binding, ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 import fastnorm
+from fastnorm._runtime import target
 
-from .contest import parts
+from . import contest, probes
+from .contest import OURS
 from .problems import Problem, Workload
-from .timing import interleave
+from .timing import Call, seconds
 
-_CPU = binding.get_host_cpu_features()
-_LANES = 16 if _CPU.get("avx512f") else 8 if _CPU.get("avx") else 4
-# Enough independent sums to hide the latency of an FMA, and few enough to stay in registers.
-_SUMS = 24 if _CPU.get("neon") else 12
+TRAFFIC = "bytes"
+_SHORTEST = 3e-6  # a probe that ends sooner measures its own call
 
 
-@intrinsic
-def _multiply_add(typing_context: Any, state: Any, steps: Any) -> Any:
-    """Apply `s = s * f + f` to each row of `state`, in registers. The last row is `f`."""
+class Limit(NamedTuple):
+    """What sets the least time, or without `seconds`, why there is none."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vector = ir.VectorType(ir.FloatType(), _LANES)
-        fma_type = ir.FunctionType(vector, [vector, vector, vector])
-        fma = cgutils.get_or_insert_function(builder.module, fma_type, f"llvm.fmuladd.v{_LANES}f32")
-        data = builder.bitcast(context.make_array(state)(context, builder, args[0]).data, vector.as_pointer())
-        *rows, last = (cgutils.gep(builder, data, row) for row in range(_SUMS + 1))
-        factor = builder.load(last, align=4)
-        with cgutils.for_range(builder, args[1]):
-            for row in rows:  # LLVM moves these loads and stores out of the loop
-                builder.store(builder.call(fma, [builder.load(row, align=4), factor, factor]), row, align=4)
-
-    return numba.void(state, steps), generate
+    reason: str
+    seconds: float | None = None
 
 
-@numba.njit(nogil=True)
-def _compute(steps: int) -> float:
-    state = np.full((_SUMS + 1, _LANES), 0.5, np.float32)
-    _multiply_add(state, steps)
-    return state.sum()
+def _instruction(workload: Workload) -> str | None:
+    """Name what our kernel multiplies with, if the workload has products and the CPU one instruction for them."""
+    if not workload.flops:
+        return None
+    if "quantize" in workload.options:
+        return None if target.current.byte_dot == "plain" else target.current.byte_dot
+    if workload.op.startswith("matmul") and workload.dtype == "bf16" and target.current.bfloat16_dot:
+        return "bfloat16 dot"
+    return "float64 FMA" if workload.dtype == "f64" else "float32 FMA"
 
 
-@numba.njit(cache=True)
-def _stream(source: np.ndarray, target: np.ndarray) -> None:
-    for i in range(len(source)):
-        target[i] = ~source[i]
+def _uses_winograd(problem: Problem, result: Any) -> bool:
+    """Tell by the bits, which repeat exactly if the method is the same."""
+    if not problem.op.startswith("conv"):
+        return False
+    direct = contest.build(OURS, problem._replace(options=problem.options | {"method": "direct"}))()
+    return not all(map(np.array_equal, contest.parts(result), contest.parts(direct)))
 
 
-@numba.njit(cache=True, parallel=True)
-def _stream_rows(source: np.ndarray, target: np.ndarray) -> None:
-    for row in numba.prange(len(source)):
-        _stream(source[row], target[row])
+def _bytes_read(problem: Problem) -> int:
+    """Count each input once, a mask at one bit for each element, and a quantised weight as it is stored."""
+    inputs = [*problem.args, *problem.options.values()]
+    if quantize := problem.options.get("quantize"):
+        inputs[1] = fastnorm.pack_weight(inputs[1], quantize=quantize)
+    arrays = (each for each in inputs if isinstance(each, np.ndarray | fastnorm.PackedWeight))
+    return sum(array.nbytes // (8 if array.dtype == bool else 1) for array in arrays)
 
 
-@functools.cache
-def peak_flops() -> float:
-    """Measure the float32 operations a second of all threads together."""
-    threads, steps = fastnorm.get_num_threads(), 3_000_000
-    _compute(1)
-    with ThreadPoolExecutor(threads) as pool:
-        times = interleave({"fma": lambda: list(pool.map(_compute, [steps] * threads))}, rounds=10)
-    return 2 * _LANES * _SUMS * steps * threads / times["fma"]
+class Roofline:
+    """The limits of one workload. Its `probes` are to be timed in turns with the workload itself."""
 
+    def __init__(self, workload: Workload, problem: Problem, result: Any) -> None:
+        self.probes: dict[str, Call] = {}
+        self._flops, self._instruction = workload.flops, _instruction(workload)
+        if _uses_winograd(problem, result):
+            return
+        ways = list(probes.traffic(_bytes_read(problem), sum(part.nbytes for part in contest.parts(result))))
+        if self._instruction:
+            self.probes[self._instruction], self._probe_flops = probes.arithmetic(self._instruction)
+        for call in (*ways, *self.probes.values()):
+            call()
+        self.probes[TRAFFIC] = min(ways, key=lambda way: seconds(way, duration=0.01))
 
-def _bytes_moved(problem: Problem, result: Any) -> int:
-    """Count each input and output once, and a mask at one bit for each element."""
-    values = [*problem.args, *problem.options.values(), *parts(result)]
-    return sum(a.size // 8 if a.dtype == bool else a.nbytes for a in values if isinstance(a, np.ndarray))
-
-
-def least_seconds(workload: Workload, problem: Problem, result: Any, peak: float) -> float:
-    """Return the longer of the time for the flops at `peak` and the time to copy as many bytes as the call moves.
-
-    A kernel that only reads, or that skips padded taps, can beat it.
-    """
-    threads = fastnorm.get_num_threads()
-    source, target = np.ones((2, threads, max(1, _bytes_moved(problem, result) // (8 * threads))), np.int32)
-    copies = {
-        "serial": functools.partial(_stream, source.ravel(), target.ravel()),
-        "parallel": functools.partial(_stream_rows, source, target),
-    }
-    for copy in copies.values():
-        copy()
-    arithmetic = workload.flops / peak * (2 if workload.dtype == "f64" else 1)
-    return max(arithmetic, min(interleave(copies, rounds=1).values()))
+    def limit(self, times: dict[str, float]) -> Limit:
+        """Return the tighter limit, given the probes' times."""
+        if not self.probes:
+            return Limit("Winograd")
+        limits = {TRAFFIC: times[TRAFFIC]}
+        if self._instruction:
+            limits[self._instruction] = times[self._instruction] * self._flops / self._probe_flops
+        reason = max(limits, key=limits.__getitem__)
+        return Limit(reason, limits[reason]) if limits[reason] >= _SHORTEST else Limit("tiny")

@@ -72,9 +72,12 @@ def interleave(calls: Mapping[str, Call], rounds: int = 3) -> dict[str, float]:
 
 def fastest(*calls: Call) -> Call:
     """Return the quickest of several ways to ask one library for the same result."""
+    if len(calls) == 1:
+        return calls[0]
     for call in calls:
         call()
-    return min(calls, key=lambda call: run_batch(call, 2))
+    times = interleave({str(index): call for index, call in enumerate(calls)}, rounds=1)
+    return calls[int(min(times, key=times.__getitem__))]
 
 
 class BatchTimed:
