@@ -117,7 +117,7 @@ class Roofline(_Typical):
         call = contest.build(OURS, problem)
         limits = roofline.Roofline(WORKLOADS[name], problem, call())
         times = interleave(limits.probes | {OURS: call}, rounds=2)
-        return times[OURS] / (limits.limit(times).seconds or math.nan)  # which asv shows as absent
+        return 1 / (limits.share(times).value or math.nan)  # which asv shows as absent
 
 
 class Peers(BatchTimed):

@@ -10,17 +10,21 @@ from fastnorm._runtime import target
 from . import contest, probes
 from .contest import OURS
 from .problems import Problem, Workload
-from .timing import Call, seconds
+from .timing import Call, interleave, seconds
 
 TRAFFIC = "bytes"
 _SHORTEST = 3e-6  # a probe that ends sooner measures its own call
+_NOISE, _EXTRA_ROUNDS = 1.05, 10
 
 
-class Limit(NamedTuple):
-    """What sets the least time, or without `seconds`, why there is none."""
+class Share(NamedTuple):
+    """What sets the least time, with that time over ours; or without a `value`, why there is no limit."""
 
     reason: str
-    seconds: float | None = None
+    value: float | None = None
+
+    def __str__(self) -> str:
+        return f"none: {self.reason}" if self.value is None else f"{self.value:.0%} of {self.reason}"
 
 
 def _instruction(workload: Workload) -> str | None:
@@ -66,12 +70,20 @@ class Roofline:
             call()
         self.probes[TRAFFIC] = min(ways, key=lambda way: seconds(way, duration=0.01))
 
-    def limit(self, times: dict[str, float]) -> Limit:
-        """Return the tighter limit, given the probes' times."""
-        if not self.probes:
-            return Limit("Winograd")
+    def _tighter(self, times: dict[str, float]) -> tuple[str, float]:
         limits = {TRAFFIC: times[TRAFFIC]}
         if self._instruction:
             limits[self._instruction] = times[self._instruction] * self._flops / self._probe_flops
-        reason = max(limits, key=limits.__getitem__)
-        return Limit(reason, limits[reason]) if limits[reason] >= _SHORTEST else Limit("tiny")
+        return max(limits.items(), key=lambda limit: limit[1])
+
+    def share(self, times: dict[str, float]) -> Share:
+        """Return our share of the tighter limit, given our time and those of the probes."""
+        if not self.probes:
+            return Share("Winograd")
+        reason, least = self._tighter(times)
+        if least > times[OURS]:  # the probe may have met only slow spells
+            again = interleave(self.probes, _EXTRA_ROUNDS)
+            reason, least = self._tighter({probe: min(times[probe], again[probe]) for probe in again})
+        if least < _SHORTEST:
+            return Share("tiny")
+        return Share(reason, least / times[OURS]) if least <= _NOISE * times[OURS] else Share("beats the probe")

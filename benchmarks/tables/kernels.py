@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..harness import contest, report
 from ..harness.contest import KERNEL_PEERS, OURS
 from ..harness.problems import Workload
-from ..harness.roofline import Limit, Roofline
+from ..harness.roofline import Roofline, Share
 from ..harness.timing import interleave, keep_freed_memory
 from ..harness.workloads import FAMILIES
 from .settings import Settings
@@ -14,12 +14,10 @@ from .settings import Settings
 class _Row(NamedTuple):
     name: str
     times: dict[str, float]
-    limit: Limit
+    share: Share
 
     def cells(self, libraries: list[str]) -> list[str]:
-        reason, least = self.limit
-        roofline = f"none: {reason}" if least is None else f"{least / self.times[OURS]:.0%} of {reason}"
-        return [self.name, *report.duration_cells(self.times, libraries), roofline]
+        return [self.name, *report.duration_cells(self.times, libraries), str(self.share)]
 
 
 def _measure(workload: Workload, peers: list[str], rounds: int) -> _Row:
@@ -28,7 +26,7 @@ def _measure(workload: Workload, peers: list[str], rounds: int) -> _Row:
     contest.check(calls, problem)
     roofline = Roofline(workload, problem, calls[OURS]())
     times = interleave(roofline.probes | calls, rounds)  # the probes come right before us
-    row = _Row(workload.name, {library: times[library] for library in calls}, roofline.limit(times))
+    row = _Row(workload.name, {library: times[library] for library in calls}, roofline.share(times))
     report.progress(f"{contest.lead(row.times):6.2f}x  {workload.name}")
     return row
 
