@@ -4,8 +4,8 @@
     python -m benchmarks.commands.sweep       dips in matmul's speed from one size to the next
     python -m benchmarks.commands.accuracy    our error beside PyTorch's and NumPy's
 
-asv imports every module of this package, so none may import an optional library at the top. Code that does lives in
-`contenders/`, which has no `__init__.py` so that asv does not look there.
+asv imports every module of this package and of `harness/`, so none may import an optional library at the top. The other
+folders have no `__init__.py`, so that asv does not look there. `contenders/` holds each library's side of a race.
 """
 
 import os

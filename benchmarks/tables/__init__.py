@@ -1,1 +1,0 @@
-"""A module for each kind of table that `benchmarks.commands.compare` writes."""
