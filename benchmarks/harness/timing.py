@@ -76,7 +76,7 @@ def fastest(*calls: Call) -> Call:
         return calls[0]
     for call in calls:
         call()
-    times = interleave({str(index): call for index, call in enumerate(calls)}, rounds=1)
+    times = interleave({str(index): call for index, call in enumerate(calls)}, rounds=2)
     return calls[int(min(times, key=times.__getitem__))]
 
 
