@@ -77,14 +77,14 @@ def lead_cell(ratio: float) -> str:
     return f"{ratio:.2f}x" if round(ratio, 2) >= 1 else f"**{ratio:.2f}x**"
 
 
-def time_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
+def library_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
     """Return each library's time."""
     return [duration(times[library]) if library in times else ABSENT for library in libraries]
 
 
 def duration_cells(times: dict[str, float], libraries: Iterable[str]) -> list[str]:
     """Return each library's time, and then our lead."""
-    return [*time_cells(times, libraries), lead_cell(lead(times))]
+    return [*library_cells(times, libraries), lead_cell(lead(times))]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -13,7 +13,7 @@ def _row(model: Model, libraries: list[str], rounds: int) -> list[str]:
     report.progress(model.title)
     times, errors = measure(model, [library for library in libraries if library in model.precisions], rounds)
     leads = times[EAGER] / times[OURS], contest.lead(times)
-    return [model.title, *report.time_cells(times, libraries), *map(report.lead_cell, leads), f"{errors[OURS]:.0e}"]
+    return [model.title, *report.library_cells(times, libraries), *map(report.lead_cell, leads), f"{errors[OURS]:.0e}"]
 
 
 def tabulate(settings: Settings) -> str:
