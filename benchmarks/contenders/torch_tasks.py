@@ -30,16 +30,18 @@ def _first(result: Any) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
+def _compile(function: Any) -> Any:
+    torch.compiler.reset()  # or it would take the last task's shapes for a reason to compile for any
+    optional("torch._inductor.config").freezing = True  # folds and packs the weights, wherever autograd is off
+    return torch.compile(function)
+
+
 class _Task:
     def __init__(self, model: nn.Module, x: Tensor) -> None:
         self.model, self.x = model, x
 
-    def compiled(self) -> nn.Module:
-        """Freezing lets the compiler fold and pack the weights, wherever autograd is off."""
-        torch.compiler.reset()  # or it would take the last task's shapes for a reason to compile for any
-        optional("torch._inductor.config").freezing = True
-        self.model.compile()
-        return self.model
+    def compiled(self) -> Any:
+        return _compile(self.model)
 
 
 class Inference(_Task):
@@ -71,7 +73,8 @@ class Generation(Inference):
 
     def compiled(self) -> nn.Module:
         self.options["cache_implementation"] = "static"  # with which every step has the same shapes
-        return super().compiled()
+        self.model.forward = _compile(self.model.forward)
+        return self.model
 
     def entry(self, model: Any) -> Entry:
         return Entry(lambda: model.generate(self.x, do_sample=False, **self.options))
