@@ -75,7 +75,7 @@ def decoders(
         path = Path(folder, "model.gguf")
         _write_gguf(path, weights, config, quantize)
         options = llama_cpp.llama_model_default_params()
-        options.n_gpu_layers, options.use_mmap = 0, False
+        options.n_gpu_layers = 0
         model = llama_cpp.llama_model_load_from_file(bytes(path), options)
     if not model:
         raise RuntimeError("llama.cpp cannot load the GGUF file")
