@@ -10,11 +10,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # asv downloads nothing
 
 
 class FromNumPy(BatchTimed):
-    """The example models."""
+    """Some of the example models."""
 
     models = example_models.MODELS
     param_names = ("model",)
-    params = (list(models),)
+    params = (["minilm-1x13", "minilm-16x64-int8", "smollm-q8_0", "resnet-1", "unet3d"],)
 
     def setup(self, name: str) -> None:
         self.prepare(lambda: self.models[name].build(OURS).call)
@@ -24,7 +24,7 @@ class FromNumPy(BatchTimed):
 
 
 class InPyTorch(FromNumPy):
-    """A model for each of `optimize` and `convert`. `benchmarks.commands.compare` runs them all."""
+    """A model for each of `optimize` and `convert`."""
 
     models = pytorch_models.MODELS
     params = (["minilm-1x13", "encoder-training"],)

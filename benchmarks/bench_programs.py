@@ -97,9 +97,7 @@ class InsidePyTorch:
 class ManyCores:
     """The simulated time on 64 cores, over a 64th of that on one."""
 
-    workloads = {workload.name: workload for workload in FEW_UNITS[::2]} | {
-        TYPICAL[family]: WORKLOADS[TYPICAL[family]] for family in ("matmul", "linear", "conv")
-    }
+    workloads = {workload.name: workload for workload in (FEW_UNITS[0], WORKLOADS[TYPICAL["linear"]])}
     param_names = ("workload",)
     params = (list(workloads),)
     unit = "critical path / ideal"
