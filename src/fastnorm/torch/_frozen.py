@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer, geometry_of
 from fastnorm.torch._layer import Layer
 from fastnorm.torch._linear import Linear, linear
-from fastnorm.torch._packed import REFUSALS, PackedConvolution, PackedLinear
-from fastnorm.torch._routes import is_inference, require
+from fastnorm.torch._packed import PackedConvolution, PackedLinear
+from fastnorm.torch._routes import REFUSALS, is_inference, require
 from fastnorm.torch._transformer import MultiheadAttention
 
 
@@ -93,6 +93,8 @@ class FrozenConvTranspose(_FrozenFilter, ConvTransposeLayer):
 
 class FrozenAttention(Frozen, MultiheadAttention):
     """Packs a projection when it is first used, since self-attention needs all three in one."""
+
+    _smallest = 0, 0
 
     def _freeze(self, quantize: str | None) -> None:
         self._packed: dict[int | None, PackedLinear] = {}

@@ -1,12 +1,13 @@
 """Which calls reach the kernels, and how the others get to PyTorch."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -20,6 +21,15 @@ _P = ParamSpec("_P")
 
 MIRRORS: dict[Callable[..., Any], Callable[..., Any]] = {}  # PyTorch's functions, and ours
 
+REFUSALS = NotImplementedError, TypeError, ValueError  # of the kernels; each comes before anything is written
+
+_MODES = (
+    _len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    _are_functorch_transforms_active,
+    _is_tracing,
+    torch._C._is_any_autocast_enabled,
+)
 _ORDINARY = {Tensor, nn.Parameter, FakeTensor, FunctionalTensor}
 # oneDNN's matrix units multiply bfloat16 several times as fast as any vector code.
 _FASTER_IN_PYTORCH = {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
@@ -49,11 +59,14 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()
 
 
-def is_small(x: Any, elements: int) -> bool:
+def is_small(x: Any, smallest: tuple[int, int], uses: int = 1) -> bool:
     """Whether PyTorch would be done before a kernel starts. A captured graph has to serve every size."""
     if is_dynamo_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack():
         return False
-    return _is_tracing() or x.numel() < elements
+    try:
+        return x.nbytes * uses < smallest[is_grad_enabled()]  # `jit.trace` would record numel()
+    except RuntimeError:  # it is sparse
+        return True
 
 
 def are_ordinary(things: Sequence[Any]) -> bool:
@@ -69,11 +82,20 @@ def are_ordinary(things: Sequence[Any]) -> bool:
     )
 
 
-def is_inference(x: Any) -> bool:
-    """Whether a plain tensor needs nothing but its result."""
-    if is_captured() or is_transformed() or type(x) is not Tensor:
+def is_plain_call() -> bool:
+    """Whether nothing captures, transforms or lowers operators."""
+    if is_dynamo_compiling() or forward_ad._current_level >= 0:
         return False
-    return not (x.requires_grad and torch.is_grad_enabled())
+    return not any(map(operator.call, _MODES)) or not (
+        is_captured() or is_transformed() or torch.is_autocast_enabled("cpu")
+    )
+
+
+def is_inference(x: Any, *others: Any) -> bool:
+    """Whether a plain call needs nothing but its result."""
+    if not is_plain_call() or type(x) is not Tensor or x.dtype not in FLOATS:
+        return False
+    return not (is_grad_enabled() and torch._C._any_requires_grad(x, *others))
 
 
 def factors(*tensors: Any) -> tuple[Any, ...]:
