@@ -213,7 +213,8 @@ def _function(layer: Any, x: Tensor) -> Any:
     """PyTorch's or ours, whichever is faster."""
     theirs = IN_PYTORCH[layer.transposed][len(layer.stride) - 1]
     uses = layer.out_channels * math.prod(layer.kernel_size)
-    return theirs if is_small(x, Smallest.CONVOLUTION, uses) else MIRRORS[theirs]
+    is_theirs = is_small(x, Smallest.CONVOLUTION, uses) and x.itemsize > 2  # it rounds 16-bit sums more often
+    return theirs if is_theirs else MIRRORS[theirs]
 
 
 class ConvLayer(Layer, nn.modules.conv._ConvNd):

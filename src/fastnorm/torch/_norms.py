@@ -147,7 +147,7 @@ class LayerNorm(Layer, nn.LayerNorm):
             y = inferred(fastnorm.layer_norm, input, weight, bias, self.eps, self.normalized_shape)
             if y is not None:
                 return y
-        if is_small(input, Smallest.LAYER_NORM):
+        if is_small(input, Smallest.LAYER_NORM) and input.itemsize > 2:  # PyTorch rounds 16-bit types more often
             try:
                 return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
             except RuntimeError:  # the kernels take more mixes of types

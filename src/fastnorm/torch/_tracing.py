@@ -1,6 +1,7 @@
 """The graph of a module's forward pass, traced on stand-ins so that neither the model nor PyTorch is patched."""
 
 import functools
+import gc
 import inspect
 import operator
 from concurrent.futures import ThreadPoolExecutor
@@ -88,7 +89,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             except Exception:  # whatever the module's code makes of a proxy
                 for node in reversed(list(self.graph.nodes)[known:]):
                     self.graph.erase_node(node)
-        self._calls_unknown |= not is_known(module)
+        self._calls_unknown |= not is_known(module) and torch_class(module) not in OURS
         return self.create_proxy("call_module", path, args, kwargs)
 
     def trace(self, root: nn.Module) -> fx.Graph:
@@ -115,8 +116,13 @@ def trace(module: nn.Module, inlines: bool) -> fx.Graph | None:
     """None if no graph says all that the forward pass does. With `inlines`, it runs through the children too."""
     if not can_look_into(module) or not count_inputs(module):
         return None
+    collects = gc.isenabled()
+    gc.disable()  # or a finaliser could run under the watch, as if the module had called it
     try:
         with ThreadPoolExecutor(1) as thread:  # which has no profiler, autocast or mode of the caller's
             return thread.submit(_Tracer(inlines).trace, module).result()
     except Exception:  # whatever the module's code makes of a proxy
         return None
+    finally:
+        if collects:
+            gc.enable()
