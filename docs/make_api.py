@@ -67,20 +67,29 @@ def _public(name: str) -> Iterator[str]:
             yield f"`{member}()`: {_prose(inspect.getdoc(method) or '')}"
 
 
+def _exported(package: ast.Module, folder: Path) -> Iterator[ast.FunctionDef | ast.ClassDef]:
+    """Yield the definitions that a package imports from its own files."""
+    for line in package.body:
+        if isinstance(line, ast.ImportFrom):
+            names = {alias.name for alias in line.names}
+            tree = ast.parse((folder / f"{line.module.rpartition('.')[2]}.py").read_text(encoding="utf-8"))
+            for node in ast.walk(tree):
+                if isinstance(node, ast.arg):
+                    node.annotation = None
+            yield from (node for node in tree.body if getattr(node, "name", None) in names)
+
+
 def _module(name: str, with_members: bool) -> Iterator[str]:
-    tree = ast.parse(Path(importlib.util.find_spec(f"fastnorm.{name}").origin).read_text(encoding="utf-8"))
+    path = Path(importlib.util.find_spec(f"fastnorm.{name}").origin)
+    tree = ast.parse(path.read_text(encoding="utf-8"))
     yield f"## fastnorm.{name}"
     yield from _docstring(ast.get_docstring(tree))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-    for node in tree.body if with_members else ():
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
-            yield f"### fastnorm.{name}.{node.name}"
-            for part in node.body if isinstance(node, ast.ClassDef) else [node]:
-                if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
-                    yield _signature(node.name, f"({ast.unparse(part.args).removeprefix('self, ')})")
-            yield from _docstring(ast.get_docstring(node))
+    for node in sorted(_exported(tree, path.parent), key=lambda node: node.name.lower()) if with_members else ():
+        yield f"### fastnorm.{name}.{node.name}"
+        for part in node.body if isinstance(node, ast.ClassDef) else [node]:
+            if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
+                yield _signature(node.name, f"({ast.unparse(part.args).removeprefix('self, ')})")
+        yield from _docstring(ast.get_docstring(node))
 
 
 def _groups() -> dict[str, list[str]]:
