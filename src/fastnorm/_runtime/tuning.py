@@ -90,6 +90,8 @@ class Sums:
     PART_ELEMENTS, PART_ROWS = 1 << 15, 256  # the least that repay a partial sum
     SHORT = 32  # an innermost axis under this length does not fill vectors on its own
     SHORTEST_IN_BAND, LONGEST_IN_BAND = 5, 4096  # rows that are best summed a few side by side
+    TINY = 24  # the longest row that is one tree of short vectors; a multiple of TREE
+    MANY_ROWS = 512  # of 16 elements or more: the fewest that repay joining them
     FOLDED = 256  # the width to which short rows are joined, to fill vectors
     BLOCK = 1024  # float64 sums that stay in the first-level cache
     CYCLES_PER_UNIT, CYCLES_PER_BAND = 50, 40  # folding and storing
@@ -108,7 +110,8 @@ class Gemm:
     DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies, since it stays in cache whatever its strides
     SPREAD_COLUMNS = 96  # the least that repay moving the rows of a to different cache sets
     # A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
-    STREAMED_DEPTH, ALIASED_DEPTH = 32, 8
+    STREAMED_DEPTH, ALIASED_DEPTH = 16, 8
+    SHALLOW_DEPTH, SHALLOW_COLUMNS = 4, 64  # so few terms for such long rows only cost their stores
     ROWS_AHEAD, WEIGHT_ROWS_AHEAD = 8, 32  # of a panel, to cover the latency of the second-level cache and of memory
     LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory
     DOT_DEPTH = 2048  # the lanes split it further, so that each adds no more terms than DEPTH
@@ -178,7 +181,7 @@ class ConvChannels:
     SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
     SLAB_WEIGHT = max(1, 2 * Conv.SLAB_BYTES // L2_BYTES)  # a slab of pixels is read again for every chunk
     MOST_COLUMNS = 128  # of a chunk: a block of the filter then takes a quarter of a small second-level cache
-    CROWDED_BYTES = 512  # pixels a multiple of this apart fall in too few sets of the first-level cache
+    CROWDED_BYTES = 128  # pixels a multiple of this apart fall in too few sets of the first-level cache
     MOST_PHASES = 64  # along the width, whose sums are all kept at once
     MOST_SPAN = 1 << 20  # of the taps and the strides: beyond it a slab would be nearly all padding
     GRADIENT_DEPTH = 128  # positions of one tile's sum, each in a cache line of its own

@@ -14,9 +14,7 @@ class _Format(NamedTuple):
     bias: int
     ln2: tuple[float, float]  # the first part is short, so that its multiples are exact
     exp_series: Sequence[float]  # minimax for (exp(r) - 1 - r) / r**2 on |r| <= ln(2) / 2
-    tail_shift: float
-    tail_series: Sequence[float]  # minimax for Phi(-a) exp(a**2 / 2) / t in t = 1 / (a + tail_shift)
-    tail_end: float  # where a * Phi(-a) has vanished
+    tail_end: float  # where a * Phi(-a) has vanished, but its power of two is still within the headroom
     erf_series: Sequence[float]  # Chebyshev's for erf(x) / x - 1 in x**2, on |x| <= 1
 
 
@@ -25,9 +23,6 @@ _FORMATS = {
     F32: _Format(
         I32, 23, 127, (0.693359375, -2.1219444005469058e-4),
         (0.499999935139548, 0.16666520867627535, 0.04166838045489383, 0.008368709824985757, 0.0013814838474373765),
-        3.0,
-        (0.39887025119300623, 1.20186761996415, 3.0423267369021803, 9.625855000542483, -12.323048657787112,
-         156.68867713155126, -585.311061396658, 838.3111233501872, -440.47179996411796),
         14.6,
         (0.12837916584835093, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412, 0.005189087423433974,
          -0.000801686428716587, 7.875875062685488e-05),
@@ -37,18 +32,27 @@ _FORMATS = {
         (0.5, 0.16666666666666682, 0.041666666666666116, 0.008333333333317294, 0.0013888888889111264,
          0.00019841269895903027, 2.4801586930771565e-05, 2.75572352286744e-06, 2.755758020755309e-07,
          2.5111938719179363e-08, 2.082682417015798e-09),
-        5.0,
-        (0.39894228029743456, 1.9947114342023078, 9.574610152168809, 43.88404812266145, 190.67081334164664,
-         778.9565712145103, 2903.027709514016, 10847.011417588614, 13142.527119923627, 320604.16120793344,
-         -3011008.2509476263, 29034112.737806182, -216835472.51134542, 1147184622.783408, -4163057547.002236,
-         6650326023.307256, 21324087499.384563, -156874625415.5974, 416659288824.37164, -553734796014.0939,
-         306714955322.364),
-        39.0,
+        38.8,
         (0.12837916709551256, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777, 0.0052239776071164225,
          -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
          -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10),
     ),
 }
+
+# Minimax for Phi(-a) exp(a**2 / 2). In float32 as a ratio of two polynomials in a, whose chains run side by side.
+_TAIL_NUMERATOR = 0.5, 0.43779705561874627, 0.1828396869336876, 0.040492176013728357, 0.004093061576654122
+_TAIL_DENOMINATOR = (
+    1.0, 1.6734789597742346, 1.200918430800165, 0.4684197064953289, 0.10150534176759529, 0.010259663087768073,
+)
+# In float64 as t times a polynomial in t = 1 / (a + shift).
+_TAIL_SHIFT = 5.0
+_TAIL_SERIES = (
+    0.39894228029743456, 1.9947114342023078, 9.574610152168809, 43.88404812266145, 190.67081334164664,
+    778.9565712145103, 2903.027709514016, 10847.011417588614, 13142.527119923627, 320604.16120793344,
+    -3011008.2509476263, 29034112.737806182, -216835472.51134542, 1147184622.783408, -4163057547.002236,
+    6650326023.307256, 21324087499.384563, -156874625415.5974, 416659288824.37164, -553734796014.0939,
+    306714955322.364,
+)
 # fmt: on
 
 _TANH_CUBIC = 0.044715
@@ -62,18 +66,26 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def exp_nonpositive(x: Value, low: Value | None = None) -> Value:
-    """exp(x + low) for x <= 0, where `low` is what rounding took from x. As 2**n * exp(r), with r = x - n ln 2."""
+def _power_of_two(x: Value, factor: Float) -> tuple[Value, Value]:
+    """The integer n nearest to x * factor, and 2**n with the headroom."""
     form = _FORMATS[x.kind]
-    bias = form.bias + _HEADROOM
-    x = maximum(x, -bias * math.log(2))  # there the exponent field is 0, and so is the result
-    rounder = 1.5 * 2.0**form.fraction_bits + bias  # adding it leaves n + bias in the last bits
-    rounded = fma(x, 1 / math.log(2), rounder)
-    n = rounded - rounder
-    r = fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
-    series = [coefficient * 2.0**-_HEADROOM for coefficient in (1, 1, *form.exp_series)]
-    power = (rounded.view(form.word) << form.fraction_bits).view(x.kind)
-    return _polynomial(r if low is None else r + low, series) * power
+    rounder = 1.5 * 2.0**form.fraction_bits + form.bias + _HEADROOM  # adding it leaves the exponent in the last bits
+    rounded = fma(x, factor, rounder)
+    return rounded - rounder, (rounded.view(form.word) << form.fraction_bits).view(x.kind)
+
+
+def _exp_series(r: Value, factor: float = 1.0) -> Value:
+    """exp(r * factor) less the headroom, for a product of at most ln(2) / 2 in size."""
+    series = enumerate((1, 1, *_FORMATS[r.kind].exp_series))
+    return _polynomial(r, [coefficient * factor**power * 2.0**-_HEADROOM for power, coefficient in series])
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """exp(x) for x <= 0, as 2**n * exp(r), with r = x - n ln 2."""
+    form = _FORMATS[x.kind]
+    x = maximum(x, -(form.bias + _HEADROOM) * math.log(2))  # there the exponent field is 0, and so is the result
+    n, power = _power_of_two(x, 1 / math.log(2))
+    return _exp_series(fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))) * power
 
 
 def log1p(x: Value) -> Value:
@@ -96,18 +108,24 @@ def _product_error(a: Value, b: Value) -> Value:
     return (a_high * b_high - a * b) + a_high * (b - b_high) + (a - a_high) * b
 
 
+def _gaussian(a: Value) -> Value:
+    """exp(-a**2 / 2), within the tail's end. The square is reduced before it is rounded."""
+    high, low = (2 * part for part in _FORMATS[a.kind].ln2)
+    n, power = _power_of_two(a * a, -0.5 / math.log(2))
+    rest = fma(a, a, n * high) if target.current.fma else (a * a + n * high) + _product_error(a, a)
+    return _exp_series(fma(n, low, rest), -0.5) * power
+
+
 def _normal_tail(a: Value, factor: Float) -> tuple[Value, Value]:
     """factor * Phi(-a) as exp(-a**2 / 2) and what multiplies it, for an `a` from 0 to the tail's end."""
-    form = _FORMATS[a.kind]
-    shifted = a + form.tail_shift
+    if a.kind == F32:
+        return _gaussian(a), factor * _polynomial(a, _TAIL_NUMERATOR) / _polynomial(a, _TAIL_DENOMINATOR)
+    shifted = a + _TAIL_SHIFT
     t = 1 / shifted
-    half = a * -0.5
-    gaussian = exp_nonpositive(half * a, _product_error(half, a))
-    tail = factor * t * _polynomial(t, form.tail_series)
-    if a.kind == F64:  # its larger shift makes the tail grow as t**4 near 0, which magnifies the rounding of t
-        shortfall = (1 - t * shifted) - _product_error(t, shifted) - t * (a - (shifted - form.tail_shift))
-        tail = fma(tail, shortfall * t * (4 * form.tail_shift), tail)
-    return gaussian, tail
+    tail = factor * t * _polynomial(t, _TAIL_SERIES)
+    # The tail grows as t**4 near 0, which magnifies the rounding of t.
+    shortfall = (1 - t * shifted) - _product_error(t, shifted) - t * (a - (shifted - _TAIL_SHIFT))
+    return _gaussian(a), fma(tail, shortfall * t * (4 * _TAIL_SHIFT), tail)
 
 
 def _within_tail(x: Value) -> Value:

@@ -72,7 +72,7 @@ def dropout_backward(dy: ArrayLike, mask: ArrayLike, scale: float, *, out: np.nd
     >>> fn.dropout_backward([1.0, 2.0, 3.0], np.uint8([0b101]), 2)
     array([2., 0., 6.])
     """
-    return _backward((real("scale", scale),), dy, mask, out)
+    return _backward((scale + 0.0 if type(scale) is float else real("scale", scale),), dy, mask, out)
 
 
 def pack_mask(keep: ArrayLike) -> np.ndarray:

@@ -38,6 +38,7 @@ def _matmul_paths() -> Iterator[Example]:
         "broadcast": ((2, 1, 7, 9), (3, 9, 21), (2, 3, 7, 21), {}),
         "matrix by vector": ((23, 67), (67,), (23,), {}),
         "vector by matrix": ((67,), (67, 23), (23,), {}),
+        "large outer": ((301, 2), (2, 531), (301, 531), {}),
         "dot": ((67,), (67,), (), {}),
         "large blocked": ((151, 601), (601, 275), (151, 275), {}),
         "large few rows NT": ((2, 515), (1031, 515), (2, 1031), nt),
@@ -55,7 +56,7 @@ def _matmul_variants() -> Iterator[Example]:
 
     These reach every kernel that the cases above do, with fewer plans.
     """
-    for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1):
+    for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1), (80, 1, 300):
         yield WarmUpOnly("matmul", "b by rows", data(rows, depth), weights(depth, columns))
         yield WarmUpOnly("matmul", "b by columns", data(rows, depth), weights(columns, depth), transpose_b=True)
     # Either gradient may be small, blocked or made of dot products, and a transposed operand swaps its factors.

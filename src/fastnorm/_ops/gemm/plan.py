@@ -5,15 +5,16 @@ No choice that changes the order of a sum depends on the threads. For a packed w
 
 from fastnorm._ops.common.copy_plan import contiguous, zero
 from fastnorm._ops.common.epilogue import Epilogue
-from fastnorm._ops.common.matrices import panel_width
+from fastnorm._ops.common.matrices import View, panel_width
 from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.gemm import driver
 from fastnorm._ops.gemm.driver import STRIP, Gemm, SmallGemms
 from fastnorm._ops.gemm.route_plan import Factors, block_of, prefers_dots, route_of
+from fastnorm._ops.gemm.shallow import Shallow, multiply_shallow
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._plan.operand import Operand, absent, merge_axes
-from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.plan import Plan, memory_cycles, streams
 from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import target, tuning
 from fastnorm._simd.element import FLOAT64, Element
@@ -43,6 +44,8 @@ def gemm(
     )
     if not epilogue and _is_small(factors, out.element):
         _multiply_small(plan, factors, out, cycles)
+    elif not epilogue and not a_sums and _is_shallow(factors):
+        _multiply_shallow(plan, factors, out, cycles)
     else:
         multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles, a_sums)
 
@@ -108,6 +111,18 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     left, right = Left(a.data, a.strides[-2], a.strides[-1]), Right(b.data, b.strides[-2], 0)
     job = SmallGemms(left, right, out.data, rows, columns, depth, items, packs_b, b.strides[-1])
     plan.run(driver.multiply_small, job, factors.items, cycles)
+
+
+def _is_shallow(factors: Factors) -> bool:
+    _, depth, columns = factors.sizes
+    is_one = factors.a.ndim == 2 and not factors.b_panel_stride
+    return is_one and (depth <= tuning.Gemm.SHALLOW_DEPTH) & (columns >= tuning.Gemm.SHALLOW_COLUMNS)
+
+
+def _multiply_shallow(plan: Plan, factors: Factors, out: Operand, cycles: int) -> None:
+    a, b = factors.a, factors.b if factors.b.strides[-1] == 1 else contiguous(plan, factors.b)
+    job = Shallow(View(a.data, *a.strides), b.data, b.strides[0], out.data, b.shape[1], b.shape[0], streams(out.nbytes))
+    plan.run(multiply_shallow, job, out.size, cycles, tuning.Copies.ALIGN)
 
 
 def multiply_blocks(

@@ -125,7 +125,7 @@ def _plain_route(factors: Factors, wide: Element) -> Route:
         return Route(
             block_depth=choose(aliases, tuning.Gemm.ALIASED_DEPTH, tuning.Gemm.STREAMED_DEPTH),
             most_columns=2 * tuning.HALF_L1_BYTES // (rows * wide.size),
-            ahead=tuning.Gemm.ROWS_AHEAD * width,
+            ahead=choose(aliases, 0, tuning.Gemm.ROWS_AHEAD * width),  # more lines would evict those in use
             part_depth=tuning.Gemm.DEPTH // 2,
         )
     return route

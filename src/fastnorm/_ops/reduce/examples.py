@@ -11,7 +11,8 @@ def _paths() -> Iterator[Example]:
     cases = {  # the shape and the axes
         "all": ((7, 67), (0, 1)),
         "rows": ((7, 67), (1,)),
-        "short rows": ((67, 3), (1,)),
+        "tiny rows": ((67, 11), (1,)),
+        "large tiny rows": ((40001, 3), (1,)),
         "columns": ((37, 67), (0,)),
         "short inner": ((5, 67, 3), (1,)),
         "outer and inner": ((5, 7, 19), (0, 2)),

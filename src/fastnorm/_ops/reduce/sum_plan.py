@@ -13,7 +13,17 @@ from fastnorm._ops.common.lines import BAND
 from fastnorm._ops.common.rows import PIECE, Rows
 from fastnorm._ops.common.sites import Grid
 from fastnorm._ops.common.split_plan import SplitSum
-from fastnorm._ops.reduce.sums import ShortSum, Sum, SumAlong, SumDown, sum_along, sum_down, sum_short_rows
+from fastnorm._ops.reduce.sums import (
+    ShortSum,
+    Sum,
+    SumAlong,
+    SumDown,
+    TinySum,
+    sum_along,
+    sum_down,
+    sum_short_rows,
+    sum_tiny_rows,
+)
 from fastnorm._plan.blocks import even_block
 from fastnorm._plan.operand import Operand, contiguous_strides, merge_axes
 from fastnorm._plan.plan import Plan, memory_cycles
@@ -94,15 +104,23 @@ def _cycles(x: Operand, outer_axes: list[_Axis], row: _Axis, units: int) -> int:
     return memory_cycles(elements * x.element.size) + elements * (row.stride != 1) + Sums.CYCLES_PER_UNIT * units
 
 
+def _is_tiny(layout: list[_Axis]) -> bool:
+    return len(layout) <= 2 and layout[-1].stride == 1 and layout[-1].size <= Sums.TINY
+
+
 def _has_short_rows(layout: list[_Axis]) -> bool:
     """Whether only the innermost axis is summed, and the others are in the order of the result."""
     *kept, row = layout
-    is_short = row.out_stride == 0 and Sums.SHORTEST_IN_BAND <= row.size <= Sums.LONGEST_IN_BAND
+    is_short = row.out_stride == 0 and (_is_tiny(layout) or Sums.SHORTEST_IN_BAND <= row.size <= Sums.LONGEST_IN_BAND)
     return is_short and tuple(axis.out_stride for axis in kept) == contiguous_strides([axis.size for axis in kept])
 
 
 def _sum_short_rows(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor: int) -> None:
     x, units = x.view((axis.size for axis in layout), (axis.stride for axis in layout)), ceil_div(out.size, BAND)
+    if _is_tiny(layout):
+        tiny = TinySum(x.data, out.size, x.strides[0], x.shape[-1], divisor, out.data)
+        plan.run(sum_tiny_rows, tiny, units, memory_cycles(x.nbytes) + Sums.CYCLES_PER_BAND // 4 * units)
+        return
     job = ShortSum(Grid(x.shape[-1], rows=out.size), rows_of(x), divisor, out.data)
     plan.run(sum_short_rows, job, units, memory_cycles(x.nbytes) + Sums.CYCLES_PER_BAND * units)
 
@@ -116,6 +134,11 @@ def _sum_along(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, diviso
     split.merge(divisor, _shrinkage(x, divisor))
 
 
+def _joins(period: int, count: int) -> bool:
+    """Rows that fill vectors by themselves must be many, to repay folding the joined sums."""
+    return (period < Sums.SHORT // 2) | (period < Sums.FOLDED // 2) & (count >= Sums.MANY_ROWS)
+
+
 def _repeats(period: int, count: int) -> int:
     """How many of `count` short rows, which lie end to end, are read as one."""
     repeats = larger(1, smaller(Sums.FOLDED // period, count // Sums.TREE))
@@ -127,7 +150,7 @@ def _sum_down(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor
     group = 1 if layout[-1].out_stride else layout.pop().size
     columns = layout.pop() if layout and layout[-1].out_stride and layout[-1].stride == group * step else _Axis(1, 0, 1)
     period, repeats, rest = columns.size * group, 1, 0
-    if layout and not layout[-1].out_stride and layout[-1].stride == period * step and period < Sums.FOLDED // 2:
+    if layout and not layout[-1].out_stride and layout[-1].stride == period * step and _joins(period, layout[-1].size):
         count = layout.pop().size
         repeats = _repeats(period, count)
         layout.append(_Axis(count // repeats, repeats * period * step, 0))

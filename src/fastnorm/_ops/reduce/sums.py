@@ -7,16 +7,16 @@ A sum that comes out infinite or NaN is tried once more on shrunken terms, since
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastnorm._ops.common.lines import each
+from fastnorm._ops.common.lines import BAND, each
 from fastnorm._ops.common.rows import PIECE, Rows, Walk, fill, pieces
 from fastnorm._ops.common.sites import Grid, Sites
 from fastnorm._ops.common.split import SHRINK
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import cases, loop, repeat_while, when
+from fastnorm._simd.control import cases, loop, repeat_while, switch, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import any_lane, fold, widened
+from fastnorm._simd.shuffle import any_lane, fold, fold_each, widened
 from fastnorm._simd.value import (
     F64,
     I64,
@@ -109,6 +109,44 @@ def sum_along(along: SumAlong, start: Value, stop: Value, buffer: Pointer) -> No
             total.set(add_up(x, first, end, SHRINK))
         for out, divisor in job.targets(part, outer):
             out[0] = total / divisor
+
+
+class TinySum(NamedTuple):
+    """Contiguous rows that lie evenly spaced."""
+
+    x: Pointer
+    rows: Int
+    stride: Int
+    length: Int
+    divisor: Int
+    out: Pointer
+
+
+def sum_tiny_rows(job: TinySum, start: Value, stop: Value) -> None:
+    """Each row is one tree over a few short vectors, with no loop of its own. A unit is a band of rows."""
+    divisor = as_value(job.divisor).to(F64)
+    for vectors in switch(ceil_div(job.length, TREE), range(1, tuning.Sums.TINY // TREE + 1)):
+        whole = (vectors - 1) * TREE
+        places = [*(Span(at, TREE) for at in range(0, whole, TREE)), Span(whole, TREE, job.length - whole)]
+
+        def store_band(first: Int, real: Int | None) -> None:
+            rows = [job.x + (first + (i if real is None else minimum(real - 1, i))) * job.stride for i in range(BAND)]
+
+            def sums(shrink: float) -> Value:
+                return fold_each([pairwise([row[place] * shrink for place in places]) for row in rows]).to(F64)
+
+            results = Var(sums(1.0))
+            with when(job.divisor != 1):
+                results.set(results / divisor)
+            with when(any_lane(~is_finite(results)), likely=False):
+                results.set(select(is_finite(results), results, sums(SHRINK) / (divisor * SHRINK)))
+            job.out[Span(first, BAND, real)] = results
+
+        end = minimum(stop * BAND, job.rows)
+        for first in loop(start * BAND, end & -BAND, BAND):
+            store_band(first, None)
+        with when(end % BAND != 0):
+            store_band(end & -BAND, end % BAND)
 
 
 class ShortSum(NamedTuple):
