@@ -92,6 +92,18 @@ def test_elementwise_operations(call, layout, dtype):
     assert extra_bytes(call.example.call, dict.fromkeys(call.example.drawn, x)) < x.nbytes / 5
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "add_rms_norm", "softmax"])
+def test_a_transposed_input_needs_no_temporary(name):
+    x = zeros((1000, 4096)).T
+    assert extra_bytes(STREAMING[name], x) < x.nbytes / 5
+
+
+def test_a_transposed_input_does_not_overwrite_another_that_is_also_out(rng):
+    x, dy = rng.standard_normal((40, 30), f32).T, rng.standard_normal((30, 40), f32)
+    expected = fn.layer_norm_backward(dy, np.ascontiguousarray(x))
+    np.testing.assert_equal(fn.layer_norm_backward(dy, x, out=(dy, None, None)), expected)
+
+
 @pytest.mark.parametrize("op", ["layer_norm_backward", "rms_norm_backward"])
 @pytest.mark.parametrize("shape", [(), (4096, 1)])
 def test_gradient_that_is_constant_along_a_row(op, shape):

@@ -66,9 +66,13 @@ def contiguous(plan: Plan, operand: Operand, element: Element | None = None) -> 
     return converted
 
 
+def is_transposed(operand: Operand) -> bool:
+    return bool(_transposition(*as_rows(operand, operand.view(operand.shape))))
+
+
 def untransposed(plan: Plan, operand: Operand) -> Operand:
     """A contiguous copy of a transposed operand, which is several times faster than gathering its rows."""
-    return contiguous(plan, operand) if _transposition(*as_rows(operand, operand.view(operand.shape))) else operand
+    return contiguous(plan, operand) if is_transposed(operand) else operand
 
 
 def parameter(plan: Plan, operand: Operand | None, element: Element) -> Pointer:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fastnorm._ops.common.copy_plan import contiguous, dense, untransposed
+from fastnorm._ops.common.copy_plan import contiguous, copy, dense, is_transposed, untransposed
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.lines import BAND, part_length
 from fastnorm._ops.common.rows import Rows
@@ -47,10 +47,17 @@ class Layout:
         planes = math.prod(x.shape[: self._first])
         self.units = planes * ceil_div(inner, self._lanes) if self._width else ceil_div(self.lines, self._height)
         self._inputs: list[Rows | Planes] = []
+        self._filled: set[int] = set()  # results that hold an input at first, and so cannot be another input too
         self._bytes = 0
         self.prefetched_bytes = tuning.Lines.PREFETCHED_BYTES
 
-    def input(self, x: Operand) -> Rows | Planes:
+    def input(self, x: Operand, result: Operand | None = None) -> Rows | Planes:
+        """A transposed `x` is turned into the `result` that may take its place, which spares a temporary."""
+        has_room = result and not self._order and result.is_contiguous and result.element is x.element
+        if result and has_room and result.base not in self._filled and is_transposed(x):
+            self._filled.add(result.base)
+            copy(self._plan, x, result)
+            x = result.view(result.shape)
         x = untransposed(self._plan, x.transpose(self._order) if self._order else x)
         stride, step = x.step(self._first, self._end), x.step(self._end)
         if stride is None or step is None:
@@ -65,7 +72,7 @@ class Layout:
         self._bytes += result.nbytes
         if self._order:
             return dense(self._plan, result.transpose(self._order)).data
-        return dense(self._plan, result, *aliases).data
+        return dense(self._plan, result, *() if result.base in self._filled else aliases).data
 
     # The rest describes the inputs and outputs that have been laid out.
 

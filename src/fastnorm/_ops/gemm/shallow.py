@@ -1,4 +1,4 @@
-"""Products of very few terms, such as outer products. Their time is that of their stores, so these run along whole rows."""
+"""Products of very few terms, such as outer products. Their stores take the time, so these run along whole rows."""
 
 from typing import NamedTuple
 

@@ -73,7 +73,7 @@ def plan_norm(
     statistics = [plan.result("", None, layout.statistics_shape, FLOAT64) for _ in range(wanted)]
     if x.size:
         mean, rstd = [NO_STATISTIC] * (2 - wanted) + [statistic.data for statistic in statistics]
-        sources = layout.input(x), layout.input(gx) if gx else None
+        sources = layout.input(x, y), layout.input(gx, y) if gx else None
         run_forward(plan, layout, formula, sources, (weight, bias), layout.output(y, x, gx), (mean, rstd))
     else:
         for statistic in statistics:
@@ -99,7 +99,7 @@ def plan_add_norm(
     check_sizes(layout.sizes, weight=weight, bias=bias)
     y, total = (plan.result("out", given, x.shape, x.element) for given in (out, out_total))
     if x.size:
-        sources = layout.input(x), layout.input(residual)
+        sources = layout.input(x, y), layout.input(residual, total)
         y_out, total_out = (layout.output(result, x, residual) for result in (y, total))
         run_forward(plan, layout, formula, sources, (weight, bias), y_out, total=total_out)
     return y, total
@@ -149,7 +149,7 @@ def plan_norm_backward(
             zero(plan, result)
         return results
 
-    sources = layout.input(x), layout.input(gx) if gx else None
+    sources = layout.input(x, dx), layout.input(gx, dgx) if gx else None
     statistics = [contiguous(plan, given, FLOAT64).data if given else None for given in (mean, rstd)]
     if centred and bool(mean) != bool(rstd):
         missing = plan.temporary(layout.statistics_shape, FLOAT64).data
@@ -165,7 +165,7 @@ def plan_norm_backward(
         split.partials(dense(plan, total), element, stride=stride).retyped(FLOAT64).data if total else NO_STATISTIC
         for total in (dweight, dbias)
     ]
-    dy_source, dsum_source = layout.input(dy), layout.input(dsum) if dsum and dx else None
+    dy_source, dsum_source = layout.input(dy, dx), layout.input(dsum, dx) if dsum and dx else None
     dx_out = layout.output(dx, dy, x, gx, dsum) if dx else absent(x.element)
     dgx_out = layout.output(dgx, dy, x, gx) if dgx else absent(gx.element) if gx else None
     job = Backward(

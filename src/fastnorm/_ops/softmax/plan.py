@@ -15,7 +15,7 @@ def plan_softmax(plan: Plan, x: Input, out: Output, *, axis: Any) -> Operand:
     layout = Layout(plan, x, axes_of(axis, x.ndim))
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
-        source, results = layout.input(x), layout.output(y, x)
+        source, results = layout.input(x, y), layout.output(y, x)
         layout.prefetched_bytes = target.L2_BYTES  # the exponential leaves time to read from that cache
         job = forward.Softmax(layout.grid, source, results)
         layout.run(forward.softmax, job, tuning.Elementwise.CYCLES_PER_10, forward.REDUCTIONS)
@@ -27,7 +27,7 @@ def plan_softmax_backward(plan: Plan, dy: Input, y: Input, out: Output, *, axis:
     check_like(y, dy=dy)
     dx = plan.result("out", out, y.shape, y.element)
     if y.size:
-        sources, results = (layout.input(y), layout.input(dy)), layout.output(dx, dy, y)
+        sources, results = (layout.input(y, dx), layout.input(dy, dx)), layout.output(dx, dy, y)
         job = backward.SoftmaxBackward(layout.grid, *sources, results, streams(layout.nbytes))
         layout.run(backward.softmax_backward, job, tuning.Norm.FORWARD_CYCLES_PER_10, backward.REDUCTIONS)
     return dx
