@@ -1,7 +1,8 @@
 """The dot product of bytes: each 32-bit lane sums the products of four weights with four values.
 
 Every lowering gives the same exact integers. Values are signed, and never -128. Weights are signed too, unless
-`needs_unsigned_weights`.
+`needs_unsigned_weights`. Where `can_limit_pairs`, they may be unsigned if no two neighbouring values add up to more
+than 128 in size, which saves a third of the instructions.
 """
 
 from fastnorm._runtime import target
@@ -12,6 +13,10 @@ LARGEST_VALUE = 127
 
 def needs_unsigned_weights() -> bool:
     return target.current.byte_dot == "vpdpbusd"
+
+
+def can_limit_pairs() -> bool:
+    return target.current.byte_dot == "vpmaddubsw"
 
 
 def is_one_instruction() -> bool:
@@ -41,7 +46,7 @@ def _halves(vector: Value, bits: int) -> tuple[Value, Value]:
 
 
 def _pair_products(weights: Value, values: Value, may_be_negative: bool) -> Value:
-    """The sums of two neighbouring products, in 16 bits. They cannot saturate, since no magnitude is over 128."""
+    """The sums of two neighbouring products, in 16 bits: at most 128 * 2 * 127, or 255 * 128, so none saturates."""
     if target.current.byte_dot == "plain":
         (low, high), (low_values, high_values) = _halves(weights.view(I16), 8), _halves(values.view(I16), 8)
         return low * low_values + high * high_values

@@ -113,7 +113,7 @@ def plan_quantized_linear(
 
     rows = y.size // features
     rounded = plan.temporary((rows, blocks, planned(block_words(block))), UINT32)
-    job = Rounding(rows_of(untransposed(plan, x)), depth, block, blocks, format.zero, rounded.data)
+    job = Rounding(rows_of(untransposed(plan, x)), depth, block, blocks, format.zero, format.limits_pairs, rounded.data)
     plan.run(round_rows, job, rows, x.size // tuning.Quantized.ROUNDED_PER_CYCLE)
     left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (panels.shape[2], 1))
     factors = Factors(left, right, 0, panels.strides[0], Quantized(format, block))

@@ -41,9 +41,14 @@ class Format(ABC):
         return packed
 
     @property
+    def limits_pairs(self) -> bool:
+        """Whether `x` is rounded a little more coarsely, for the faster dot product that this allows."""
+        return False
+
+    @property
     def codes(self) -> range:
         """Those in a panel, where the middle one stands for 0."""
-        return range(256) if dot.needs_unsigned_weights() else range(-128, 128)
+        return range(256) if dot.needs_unsigned_weights() or self.limits_pairs else range(-128, 128)
 
     def load(self, step: Pointer, group: int, columns: Span) -> Value:
         """A group's codes, one to a byte."""

@@ -9,7 +9,7 @@ from fastnorm._simd.dot import LARGEST_VALUE
 from fastnorm._simd.element import BYTE, FLOAT32
 from fastnorm._simd.memory import Pointer, Span
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import fold
+from fastnorm._simd.shuffle import fold, shuffle
 from fastnorm._simd.value import (
     F32,
     I8,
@@ -41,25 +41,35 @@ class Rounding(NamedTuple):
     block: Int
     blocks: Int
     zero: Int  # the weights' code for 0, whose products each sum starts by taking away
+    limits_pairs: bool
     out: Pointer
 
     def scratch(self) -> list[Buffer]:
         return [Buffer(self.x.data.element, self.block)]
 
 
+def _pair_sizes(x: Value) -> Value:
+    """A quarter of the least bound for which each element, and the sum of each pair, rounds to at most 127."""
+    quarter = x * 0.25  # whose sums cannot overflow
+    pair = quarter + shuffle(quarter, quarter, (lane ^ 1 for lane in range(x.lanes)))
+    return maximum(abs(quarter).view(I32), abs(pair * (LARGEST_VALUE / (LARGEST_VALUE - 1))).view(I32))
+
+
 def _round_block(job: Rounding, x: Pointer, out: Pointer) -> None:
     lanes = FLOAT32.lanes
     largest = Var(constant(0, I32, lanes))  # as integers, among which NaN is above infinity
     for at in loop(0, job.block, PIECE):
-        largest.set(maximum(largest, fold(abs(x[Span(at, PIECE)]).view(I32), maximum, lanes)))
+        sizes = _pair_sizes(x[Span(at, PIECE)]) if job.limits_pairs else abs(x[Span(at, PIECE)]).view(I32)
+        largest.set(maximum(largest, fold(sizes, maximum, lanes)))
     peak = fold(largest, maximum).view(F32)
-    bound = maximum(peak, _SMALLEST)
-    inverse, total = LARGEST_VALUE / bound, Var(constant(0, I32, lanes))
+    unit = 0.25 if job.limits_pairs else 1.0
+    bound = maximum(peak, _SMALLEST * unit)
+    inverse, total = LARGEST_VALUE * unit / bound, Var(constant(0, I32, lanes))
     for at in loop(0, job.block, PIECE):
         integers = fma(x[Span(at, PIECE)], inverse, _ROUNDER).view(I32) - constant(_ROUNDER, F32).view(I32)
         (out + VALUES).view(BYTE)[Span(at, PIECE)] = integers.to(I8)
         total += fold(integers, lanes=lanes)
-    scale = select(peak == 0, 0, bound * (1 / LARGEST_VALUE))
+    scale = select(peak == 0, 0, bound * (1 / (LARGEST_VALUE * unit)))
     out.view(FLOAT32)[SCALE] = select(is_finite(peak), scale, float("nan"))
     out[START] = -fold(total) * as_value(job.zero).to(I32)
 

@@ -27,9 +27,9 @@ class Quantized(NamedTuple):
 
 
 def _tallest(format: Format) -> int:
-    """Without one instruction for the dot product, its temporaries take the registers of two rows."""
+    """Without one instruction for the dot product, its temporaries take the registers of a row or two."""
     if not dot.is_one_instruction():
-        return ROWS - 2
+        return ROWS - 2 + format.limits_pairs
     return ROWS - (target.current.registers < 32 and format.bits < 8)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastnorm._ops.gemm.quantized.format import Format, nearest
+from fastnorm._simd import dot
 from fastnorm._simd.element import FLOAT32
 
 _SPARE_BITS = 0x7F  # of a scale, which are cleared so that its product with an integer is exact
@@ -10,6 +11,10 @@ _SPARE_BITS = 0x7F  # of a scale, which are cleared so that its product with an 
 
 class Int8(Format):
     name, scale, stored_block = "int8", FLOAT32, None
+
+    @property
+    def limits_pairs(self) -> bool:
+        return dot.can_limit_pairs()  # it serves batches, whose time is arithmetic
 
     def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         bits = (np.abs(blocks).max(-1, initial=0) / np.float32(127)).view(np.int32)
