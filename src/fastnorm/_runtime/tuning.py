@@ -109,8 +109,9 @@ class Gemm:
     FEW_ROWS = 12  # up to two tiles, packing b costs more than it saves
     DIRECT_BYTES = 64 << 10  # of an operand that is read where it lies, since it stays in cache whatever its strides
     SPREAD_COLUMNS = 96  # the least that repay moving the rows of a to different cache sets
-    # A large b is streamed past few rows, this many of its own side by side; fewer if they compete for a cache's sets.
-    STREAMED_DEPTH, ALIASED_DEPTH = 16, 8
+    # A large plain b is streamed past so few rows, this many of its own side by side: a power of two.
+    STREAMED_ROWS, STREAMED_TERMS = 12, 4
+    STREAMED_BYTES = HALF_L1_BYTES  # of the sums that it passes
     SHALLOW_DEPTH, SHALLOW_COLUMNS = 4, 64  # so few terms for such long rows only cost their stores
     ROWS_AHEAD, WEIGHT_ROWS_AHEAD = 8, 32  # of a panel, to cover the latency of the second-level cache and of memory
     LOOK_AHEAD_ROWS = 10  # from here, the arithmetic on one block lasts long enough to fetch the next from memory

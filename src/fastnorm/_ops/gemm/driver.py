@@ -14,6 +14,7 @@ from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_rows, dot_tiles
 from fastnorm._ops.gemm.pairs import pair_left, pair_right
 from fastnorm._ops.gemm.quantized.tile import Quantized, multiply_integers
+from fastnorm._ops.gemm.streamed import add_streamed
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
@@ -72,15 +73,18 @@ class Gemm(NamedTuple):
     a_sums: Pointer  # null, or float64 (part, row): the sums along the depth of an `a` whose columns are contiguous
     sums_apart: Int  # in scratch until the epilogue, as those of a 16-bit output must be
     quantized: Quantized | None
+    is_streamed: bool
 
     def scratch(self) -> list[Buffer]:
-        """The packed a and the packed b, or for a quantised b the padded bias; and the sums that grow apart."""
+        """What each kernel names, which ends with the sums that grow apart."""
         wide = self.out.element.wide
         width = panel_width(wide)
         panels = ceil_div(self.block_columns, width)
         sums = Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.sums_apart != 0)
         if self.quantized:
             return [Buffer(wide, self.block_columns), sums]
+        if self.is_streamed:
+            return [Buffer(wide, self.block_rows * padded(self.block_columns, wide)), sums]
         return [
             Buffer(wide, STRIP * padded(self.block_depth, wide), self.packs_a != 0),
             Buffer(wide, panels * padded(self.block_depth * width, wide), self.packs_b != 0),
@@ -260,6 +264,19 @@ def multiply_by_dots(job: Gemm, start: Value, stop: Value, *scratch: Pointer) ->
                 with when(work.addend.data.present):
                     total += work.addend.at(i, j).data[span]
                 work.sums.at(i, j).data[span] = total
+        _finish_rows(job, work, 0, work.rows)
+
+
+def multiply_streamed(job: Gemm, start: Value, stop: Value, buffer: Pointer, sums_buffer: Pointer) -> None:
+    """A depth block is summed in scratch, whose rows do not compete for the sets of the cache as the output's may."""
+    products = Block(buffer, padded(job.block_columns, buffer.element))
+    for work in _slices(job, start, stop, sums_buffer):
+        fill(buffer, work.rows * products.row_stride)
+        add_streamed(work.rows, work.columns, work.depth, work.a, work.b, products)
+        for i in loop(work.rows):
+            addend = work.addend.at(i).data.only_if(work.addend.data.present)
+            for span in spans(work.columns, buffer.element.lanes):
+                work.sums.at(i).data[span] = products.at(i).data[Span(span.at, span.lanes)] + addend.get(span, 0)
         _finish_rows(job, work, 0, work.rows)
 
 

@@ -56,7 +56,15 @@ def _matmul_variants() -> Iterator[Example]:
 
     These reach every kernel that the cases above do, with fewer plans.
     """
-    for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1), (80, 1, 300):
+    for rows, depth, columns in (
+        (4, 4, 4),
+        (16, 300, 20),
+        (2, 300, 20),
+        (16, 300, 1),
+        (2, 4, 1),
+        (80, 1, 300),
+        (2, 200, 300),
+    ):
         yield WarmUpOnly("matmul", "b by rows", data(rows, depth), weights(depth, columns))
         yield WarmUpOnly("matmul", "b by columns", data(rows, depth), weights(columns, depth), transpose_b=True)
     # Either gradient may be small, blocked or made of dot products, and a transposed operand swaps its factors.

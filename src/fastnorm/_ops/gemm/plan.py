@@ -9,7 +9,7 @@ from fastnorm._ops.common.matrices import View, panel_width
 from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.gemm import driver
 from fastnorm._ops.gemm.driver import STRIP, Gemm, SmallGemms
-from fastnorm._ops.gemm.route_plan import Factors, block_of, prefers_dots, route_of
+from fastnorm._ops.gemm.route_plan import Factors, block_of, is_streamed, prefers_dots, route_of
 from fastnorm._ops.gemm.shallow import Shallow, multiply_shallow
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._ops.reduce.sum_plan import sum_into
@@ -55,6 +55,8 @@ def _sums_in_passing(factors: Factors, out: Operand) -> bool:
     if factors.a.size == 0 or factors.sizes[2] < out.element.lanes:
         return False
     factors = _simplified(factors, may_transpose=False)
+    if is_streamed(factors, out.element.wide):
+        return False
     return factors.a.strides[-2] == 1 and not prefers_dots(factors, out.element) and not _is_small(factors, out.element)
 
 
@@ -167,6 +169,7 @@ def multiply_blocks(
         a_sums=split.partials(a_sums, FLOAT64).data if a_sums else absent(FLOAT64),
         sums_apart=flag(sums_apart),
         quantized=factors.quantized,
+        is_streamed=route.kernel is driver.multiply_streamed,
     )
     plan.run(route.kernel, job, others * ceil_div(rows, block_rows) * ceil_div(columns, block_columns), cycles)
     split.merge()

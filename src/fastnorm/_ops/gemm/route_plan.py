@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.gemm import driver, tile
+from fastnorm._ops.gemm import driver, streamed, tile
 from fastnorm._ops.gemm.driver import STRIP, Matrices
 from fastnorm._ops.gemm.quantized.tile import Quantized
 from fastnorm._plan.blocks import cheapest, even_block
@@ -58,6 +58,14 @@ def prefers_dots(factors: Factors, element: Element) -> bool:
     return rows <= smaller(depth // element.lanes, tuning.Gemm.FEW_ROWS) or (
         columns < element.lanes and factors.a.strides[-1] == 1
     )
+
+
+def is_streamed(factors: Factors, wide: Element) -> bool:
+    (rows, depth, columns), b = factors.sizes, factors.b
+    if factors.b_panel_stride or b.strides[-1] != 1:
+        return False
+    is_large = (depth * columns * b.element.size > tuning.Gemm.DIRECT_BYTES) & (columns > 4 * panel_width(wide))
+    return is_large & (rows <= tuning.Gemm.STREAMED_ROWS)
 
 
 def _prefers_pairs(factors: Factors, element: Element) -> bool:
@@ -113,7 +121,7 @@ def _quantized_route(factors: Factors, block: int) -> Route:
 
 
 def _plain_route(factors: Factors, wide: Element) -> Route:
-    (rows, depth, columns), b, width = factors.sizes, factors.b, panel_width(wide)
+    (rows, depth, columns), b = factors.sizes, factors.b
     room = choose(rows > tuning.Gemm.MANY_ROWS, tuning.Gemm.BLOCK_BYTES, target.L2_BYTES // 2)
     route = Route(even_block(depth, tuning.Gemm.DEPTH), room // (tuning.Gemm.DEPTH * wide.size))
     is_large = depth * columns * b.element.size > tuning.Gemm.DIRECT_BYTES
@@ -121,13 +129,6 @@ def _plain_route(factors: Factors, wide: Element) -> Route:
     is_reused = rows > choose(aliases, tile.ROWS, tuning.Gemm.FEW_ROWS)
     if b.strides[-1] != 1 or is_reused & (is_large | aliases | (b.element is not wide)):
         return route._replace(packs_b=True)
-    if is_large & (columns > 4 * width):
-        return Route(
-            block_depth=choose(aliases, tuning.Gemm.ALIASED_DEPTH, tuning.Gemm.STREAMED_DEPTH),
-            most_columns=2 * tuning.HALF_L1_BYTES // (rows * wide.size),
-            ahead=choose(aliases, 0, tuning.Gemm.ROWS_AHEAD * width),  # more lines would evict those in use
-            part_depth=tuning.Gemm.DEPTH // 2,
-        )
     return route
 
 
@@ -149,6 +150,10 @@ def route_of(factors: Factors, element: Element) -> Route:
     if prefers_dots(factors, wide) and (a.strides[-1] == 1 or a.nbytes <= target.L2_BYTES):
         block_depth = even_block(depth, tuning.Gemm.DOT_DEPTH, wide.lanes)
         return Route(block_depth, tuning.Gemm.MOST_ROWS, kernel=driver.multiply_by_dots)
+    if is_streamed(factors, wide):
+        most_columns = tuning.Gemm.STREAMED_BYTES // (rows * wide.size)
+        block_depth = even_block(depth, tuning.Gemm.DEPTH // 2, streamed.TERMS)
+        return Route(block_depth, most_columns, part_depth=block_depth, kernel=driver.multiply_streamed)
     route = (_packed_weight_route if factors.b_panel_stride else _plain_route)(factors, wide)
     in_pairs = _prefers_pairs(factors, wide)
     return route._replace(
