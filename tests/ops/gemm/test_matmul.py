@@ -268,3 +268,17 @@ def test_drop_in_for_numpy(signature, types, twist, seed):
         assert type(got) is type(want)
         assert out is None or got is out
         assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("rows", range(1, 14))
+def test_few_rows_by_a_large_matrix_at_every_remainder_of_the_depth(rows, rng):
+    for depth in range(128, 132):
+        a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((rows, depth), (depth, 301)))
+        np.testing.assert_array_equal(fn.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("depth", range(1, 6))
+def test_products_of_few_terms(depth, rng):
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((90, depth), (depth, 301)))
+    for right in b, np.asfortranarray(b):
+        np.testing.assert_array_equal(fn.matmul(a, right), a @ b)

@@ -176,3 +176,10 @@ def test_numpy_keywords_and_casts_go_to_numpy(rng, name):
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_an_integer_matrix_goes_to_numpy_without_keepdims():
     assert fn.sum(np.matrix([[1, 2]])) == 3
+
+
+@pytest.mark.parametrize("length", range(2, 27))
+def test_tiny_rows_of_every_length(length, rng):
+    x = rng.integers(-9, 10, (11, length + 3)).astype(np.float32)[:, :length]
+    x[5, :2] = 3e38  # whose sum overflows, but not their mean
+    np.testing.assert_allclose(fn.mean(x, 1), x.astype(np.float64).mean(1), rtol=1e-6)

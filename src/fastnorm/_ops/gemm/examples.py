@@ -21,6 +21,7 @@ from fastnorm._ops.common.example import (
 )
 
 QUANTIZED_FORMATS = "int8", "q8_0", "q4_0"
+_THIN = (2, 300, 300), (300, 1, 300), (300, 300, 1)  # products that are streamed or shallow, in either order
 
 
 def _matmul_paths() -> Iterator[Example]:
@@ -38,6 +39,7 @@ def _matmul_paths() -> Iterator[Example]:
         "broadcast": ((2, 1, 7, 9), (3, 9, 21), (2, 3, 7, 21), {}),
         "matrix by vector": ((23, 67), (67,), (23,), {}),
         "vector by matrix": ((67,), (67, 23), (23,), {}),
+        "large streamed": ((7, 131), (131, 531), (7, 531), {}),
         "large outer": ((301, 2), (2, 531), (301, 531), {}),
         "dot": ((67,), (67,), (), {}),
         "large blocked": ((151, 601), (601, 275), (151, 275), {}),
@@ -56,19 +58,13 @@ def _matmul_variants() -> Iterator[Example]:
 
     These reach every kernel that the cases above do, with fewer plans.
     """
-    for rows, depth, columns in (
-        (4, 4, 4),
-        (16, 300, 20),
-        (2, 300, 20),
-        (16, 300, 1),
-        (2, 4, 1),
-        (80, 1, 300),
-        (2, 200, 300),
-    ):
+    for rows, depth, columns in (4, 4, 4), (16, 300, 20), (2, 300, 20), (16, 300, 1), (2, 4, 1), *_THIN:
+        a = data(rows, depth).through(np.asfortranarray)
+        yield WarmUpOnly("matmul", "a by columns", a, weights(depth, columns))
         yield WarmUpOnly("matmul", "b by rows", data(rows, depth), weights(depth, columns))
         yield WarmUpOnly("matmul", "b by columns", data(rows, depth), weights(columns, depth), transpose_b=True)
     # Either gradient may be small, blocked or made of dot products, and a transposed operand swaps its factors.
-    for rows, depth, columns in (20, 20, 20), (2, 2, 300), (300, 2, 2):
+    for rows, depth, columns in (20, 20, 20), (2, 2, 300), (300, 2, 2), *_THIN:
         for dy in promoted(rows, columns), promoted(rows, columns).through(np.asfortranarray):
             yield WarmUpOnly("matmul_backward", "NN", dy, data(rows, depth), weights(depth, columns))
             a, b = data(depth, rows), weights(columns, depth)
@@ -92,6 +88,7 @@ def _linear_paths() -> Iterator[Example]:
         options: dict[str, Any] = {"activation": activation, "residual": data(m, n)}
         yield Example("linear", f"{name} plain", x, weight, bias, **options)
         yield Example("linear", f"{name} packed", x, packed, bias, **options, batch=[0, "residual"])
+    yield WarmUpOnly("linear", "streamed", data(2, 300), weights(300, 300).through(np.asfortranarray))
     x, weight = data(9, 67), weights(83, 67)
     mixed: dict[str, Any] = {"dtypes": [FLOAT32], "weights_dtype": BFLOAT16}
     yield Example("linear", "mixed types plain", x, weight, **mixed)
@@ -144,7 +141,7 @@ def _linear_gradients() -> Iterator[Example]:
     for name, (rows, k, n) in layers.items():
         yield Example("linear_backward", name, data(*rows, n), data(*rows, k), weights(n, k), warms=False)
     # Either product may be small, blocked or made of dot products, and a narrow one swaps its factors.
-    for m, k, n in (2, 20, 300), (300, 2, 2), (2, 1, 300), (16, 1, 300), (4, 1, 4):
+    for m, k, n in (2, 20, 300), (300, 2, 2), (2, 1, 300), (16, 1, 300), (4, 1, 4), *_THIN:
         for dy in data(m, n), data(m, n).through(np.asfortranarray):
             yield WarmUpOnly("linear_backward", "by rows", dy, data(m, k), weights(n, k))
             x, weight = (array.through(np.asfortranarray) for array in (data(m, k), weights(n, k)))

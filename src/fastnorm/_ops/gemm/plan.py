@@ -44,7 +44,7 @@ def gemm(
     )
     if not epilogue and _is_small(factors, out.element):
         _multiply_small(plan, factors, out, cycles)
-    elif not epilogue and not a_sums and _is_shallow(factors):
+    elif not epilogue and _is_shallow(factors, out.element):
         _multiply_shallow(plan, factors, out, cycles)
     else:
         multiply_blocks(plan, _turned_if_narrow(plan, factors, out.element), out, epilogue, cycles, a_sums)
@@ -55,7 +55,7 @@ def _sums_in_passing(factors: Factors, out: Operand) -> bool:
     if factors.a.size == 0 or factors.sizes[2] < out.element.lanes:
         return False
     factors = _simplified(factors, may_transpose=False)
-    if is_streamed(factors, out.element.wide):
+    if is_streamed(factors, out.element.wide) or _is_shallow(factors, out.element):
         return False
     return factors.a.strides[-2] == 1 and not prefers_dots(factors, out.element) and not _is_small(factors, out.element)
 
@@ -115,9 +115,9 @@ def _multiply_small(plan: Plan, factors: Factors, out: Operand, cycles: int) -> 
     plan.run(driver.multiply_small, job, factors.items, cycles)
 
 
-def _is_shallow(factors: Factors) -> bool:
+def _is_shallow(factors: Factors, element: Element) -> bool:
     _, depth, columns = factors.sizes
-    is_one = factors.a.ndim == 2 and not factors.b_panel_stride
+    is_one = factors.a.ndim == 2 and factors.a.element is factors.b.element is element and not factors.b_panel_stride
     return is_one and (depth <= tuning.Gemm.SHALLOW_DEPTH) & (columns >= tuning.Gemm.SHALLOW_COLUMNS)
 
 

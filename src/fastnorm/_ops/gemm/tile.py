@@ -185,10 +185,10 @@ class _MicroKernel:
 
 def row_tiles(rows: Int, tallest: int = ROWS) -> Iterator[tuple[Value, int]]:
     """The first row and the height of each tile. The last few share their rows, since a low tile is slow."""
-    first = Var(0)
+    first, lower = Var(0), max(tallest - 1, 1)
     with repeat_while(lambda: first < rows):
         left = rows - first
-        count = select(left < 2 * tallest - 2, (left + 1) >> 1, select(left == 2 * tallest + 1, tallest - 1, tallest))
+        count = select(left < 2 * tallest - 2, (left + 1) >> 1, select(left == 2 * tallest + 1, lower, tallest))
         count = select(left <= tallest, left, count)
         for height in switch(count, range(1, tallest + 1)):
             yield first.get(), height
