@@ -18,7 +18,7 @@ from fastnorm._runtime.threads import Team, on_team
 from fastnorm._simd.element import FLOAT64, FLOATS
 
 _REHEARSAL = Team(2, is_rehearsal=True)  # some kernels serve teams alone
-_SHAPE = 512, 32  # whose columns, rows and whole each take another kernel to sum
+_SHAPE = 512, 32  # whose columns, rows, whole and first pairs each take another kernel to sum
 
 
 def _plan_shared_launches(plan: Plan, source: Input, out: Output, *, with_sums: bool) -> Operand:
@@ -28,6 +28,8 @@ def _plan_shared_launches(plan: Plan, source: Input, out: Output, *, with_sums: 
     copy(plan, source.view(source.shape[::-1]).swap_last(), out)
     for axes in ([0], [1], [0, 1]) if with_sums else ():
         sum_into(plan, source, axes, out)
+    if with_sums:
+        sum_into(plan, source.view((_SHAPE[0], 2)), [1], out)
     if with_sums and source.element is source.element.wide:
         split = SplitSum(plan, 2, 2)
         zero(plan, split.partials(out, source.element))

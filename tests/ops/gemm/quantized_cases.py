@@ -46,6 +46,8 @@ def exact_x(rng, rows, depth, dtype=f32):
     """Every 32 elements reach 127 times the row's power of two, so rounding them to 8 bits changes nothing."""
     x = rng.integers(-127, 128, (rows, depth))
     x[:, ::32] = rng.choice([-127, 127], x[:, ::32].shape)
+    firsts, seconds = x[:, : depth - 1 : 2], x[:, 1::2]
+    seconds[:] = np.clip(firsts + seconds, -125, 125) - firsts  # on some CPUs the sum of a pair bounds the scale too
     return cast(x * rng.choice([0.5, 1], (rows, 1)), dtype)
 
 

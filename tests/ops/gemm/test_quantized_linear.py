@@ -15,6 +15,7 @@ import fastnorm as fn
 from fastnorm import reference as ref
 from fastnorm._ops.common.epilogue import ACTIVATIONS
 from fastnorm._plan import recipes
+from fastnorm._simd import dot
 
 # The pairs that the table of calls compiles anyway.
 each_format_and_type = pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_no_sum_saturates_or_wraps(format):
 @pytest.mark.parametrize("lowering", targets.BYTE_DOTS)
 @pytest.mark.parametrize("format", ["int8", "q4_0"])  # q8_0 has the codes of one and the scales of the other
 def test_every_lowering_of_the_byte_dot_gives_the_same_bits(rng, monkeypatch, format, lowering):
-    x, w = normal(rng, (13, 200)), normal(rng, (70, 200))
+    x, w = f32(rng.uniform(1, 2, (13, 200)) * np.resize([1, -1], 200)), normal(rng, (70, 200))  # no pair sets a scale
     expected = fn.linear(x, fn.pack_weight(w, quantize=format))
     targets.use_byte_dot(monkeypatch, lowering)
     try:
@@ -91,7 +92,10 @@ def test_x_is_rounded_to_half_a_step_of_its_neighbours(rng, format, dtype):
     unit = -8 if format == "q4_0" else 127
     got = fn.linear(x, fn.pack_weight(f32(unit * np.eye(1000)), quantize=format))
     x, reach = cast(x, f64), 95 if format == "int8" else 31
-    peaks = sliding_window_view(np.pad(abs(x), [(0, 0), (reach, reach)]), 2 * reach + 1, axis=1).max(-1)
+    sizes = abs(x)
+    if format == "int8" and dot.can_limit_pairs():
+        sizes = np.maximum(sizes, abs(x[:, ::2] + x[:, 1::2]).repeat(2, axis=1) * 254 / 252)
+    peaks = sliding_window_view(np.pad(sizes, [(0, 0), (reach, reach)]), 2 * reach + 1, axis=1).max(-1)
     assert_close(got, unit * x, dtype, size=abs(unit) * peaks / 254 * 2**23, ulps=1.001)
 
 

@@ -51,8 +51,10 @@ class Rounding(NamedTuple):
 def _pair_sizes(x: Value) -> Value:
     """A quarter of the least bound for which each element, and the sum of each pair, rounds to at most 127."""
     quarter = x * 0.25  # whose sums cannot overflow
-    pair = quarter + shuffle(quarter, quarter, (lane ^ 1 for lane in range(x.lanes)))
-    return maximum(abs(quarter).view(I32), abs(pair * (LARGEST_VALUE / (LARGEST_VALUE - 1))).view(I32))
+    neighbour = shuffle(quarter, quarter, (lane ^ 1 for lane in range(x.lanes)))
+    # Two equal peaks become 63 each, and not 63.5, so that data of -1, 0 and 1 stays exact.
+    pair = fma(minimum(abs(quarter), abs(neighbour)), 1 / 63, abs(quarter + neighbour))
+    return maximum(abs(quarter).view(I32), abs(pair).view(I32))
 
 
 def _round_block(job: Rounding, x: Pointer, out: Pointer) -> None:
