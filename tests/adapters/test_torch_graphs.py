@@ -3,7 +3,11 @@
 import copy
 import math
 import random
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from torch_cases import randomised
 
@@ -15,6 +19,23 @@ pytestmark = pytest.mark.usefixtures("kernels_at_every_size")
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count, self.total, self.seen = 0, nn.Buffer(torch.zeros(())), []
+
+    def forward(self, x):
+        self.count += 1
+        self.total = self.total + 1
+        self.seen.append(1)
+        return x
+
+
+@torch.library.custom_op("fastnorm_tests::relu", mutates_args=["x"])
+def misnamed_doubling(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
 def model_of(forward):
     class Model(nn.Module):
         def __init__(self):
@@ -23,6 +44,9 @@ def model_of(forward):
             self.up, self.norm = nn.ConvTranspose2d(4, 4, 2, groups=2), nn.BatchNorm2d(4)
             self.dense, self.dropout, self.relu = nn.Linear(6, 6), nn.Dropout(), nn.ReLU(inplace=True)
             self.weight, self.calls = nn.Parameter(torch.ones(6)), []
+            self.matrix, self.table = nn.Parameter(torch.randn(6, 6)), nn.Buffer(torch.randn(6, 6))
+            self.counter, self.rng = Counter(), np.random.default_rng(0)
+            self.attention = nn.MultiheadAttention(6, 2)
 
     Model.forward = forward
     return randomised(Model()).eval()
@@ -99,9 +123,79 @@ def stateful(self, x):
     return self.conv(x).relu() * len(self.calls)
 
 
+def changed_through_an_attribute(self, x):
+    y = self.conv(x).relu()
+    alias = y.mT
+    alias += 1
+    return y
+
+
+def changed_by_an_operator(self, x):
+    y = self.conv(x)
+    torch.ops.fastnorm_tests.relu(x)
+    return y + x
+
+
+def shape_read_before_a_change(self, x):
+    y = self.conv(x).relu()
+    shape = y.shape
+    y.unsqueeze_(0)
+    return y.reshape(shape)
+
+
+def updates_its_weights(self, x):
+    self.table.mul_(0.5)
+    self.matrix.mul_(0.5)
+    return F.linear(x, self.table) + F.linear(x, self.matrix)
+
+
+def asks_for_the_attention_weights(self, x):
+    y, weights = self.attention(x[0], x[0], x[0], need_weights=False)
+    return self.dense(y).relu() * (2 if weights is None else 1)
+
+
+def reads_a_list_that_a_child_fills(self, x):
+    seen = self.counter.seen
+    return self.conv(self.counter(x)).relu() * len(seen)
+
+
+def pooled_and_enlarged(self, x):
+    y = F.adaptive_avg_pool2d(self.other(self.conv(x)), 1)
+    return F.interpolate(y, x.shape[2:])
+
+
+def added_to_a_broadcast(self, x):
+    return self.other(F.adaptive_avg_pool2d(x, 1)) + self.conv(self.conv(x))
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        changed_through_an_attribute,
+        changed_by_an_operator,
+        shape_read_before_a_change,
+        updates_its_weights,
+        asks_for_the_attention_weights,
+        reads_a_list_that_a_child_fills,
+        pooled_and_enlarged,
+        added_to_a_broadcast,
+        lambda self, x: self.conv(self.counter(x)).relu() * self.counter.count,
+        lambda self, x: self.conv(self.counter(x)).relu() * self.counter.total,
+        lambda self, x: self.conv(x).relu() * self.rng.random(),
+        lambda self, x: self.conv(x).relu() * (2 if x.dim() in {3, 4} else 1),
+        lambda self, x: self.conv(x).relu() * (2 if str(x.device) == "cpu" else 1),
+        lambda self, x: self.conv(x).relu() * (2 if x.grad is None else 1),
+        lambda self, x: self.conv(x).relu() + (-2) ** x.round(),
+        lambda self, x: self.conv(x).relu() + torch.native_dropout(x, 0.5, False)[0],
+        lambda self, x: x * torch.rsqrt(x.mean(-1, keepdim=True) + 9.0),
+        lambda self, x: x * torch.rsqrt(input=torch.mean(input=x * x, dim=-1, keepdim=True) + 1e-6),
+        lambda self, x: x * (1 - torch.sigmoid(x)),
+        lambda self, x: rms(self, x[..., :1]),
+        lambda self, x: rms(self, x.transpose(0, 2)),
+        lambda self, x: rms(self, x.sum()),
+        lambda self, x: tanh_gelu(x.long()),
+        lambda self, x: x.mT.contiguous().mT + self.dense(x),
+        lambda self, x: x.contiguous() + self.conv(x),
         read_twice,
         input_changed_between,
         added_into_the_input,
@@ -167,6 +261,13 @@ def test_children_keep_their_meaning():
         lambda model: setattr(model, "relu", nn.Tanh()),
         lambda model: setattr(model.norm, "eps", 1.0),
         lambda model: model.norm.train(),
+        lambda model: setattr(model.norm, "running_mean", torch.ones(4)),
+        lambda model: setattr(model.norm, "weight", nn.Parameter(torch.ones(4))),
+        lambda model: setattr(model.other, "weight", nn.Parameter(torch.ones(4, 4, 1, 1))),
+        lambda model: model.other.register_parameter("bias", nn.Parameter(torch.ones(4))),
+        lambda model: setattr(model.conv, "padding_mode", "reflect"),
+        lambda model: nn.utils.parametrize.register_parametrization(model.conv, "weight", nn.Tanh()),
+        lambda model: model.to(memory_format=torch.channels_last),
     ],
 )
 def test_a_later_change_takes_effect(change):
@@ -175,7 +276,75 @@ def test_a_later_change_takes_effect(change):
     frozen(x)
     for each in frozen, model:
         change(each)
-    assert_close(frozen(x), model(x), **CLOSE)
+    assert_close(frozen(x), model(x), **CLOSE, check_stride=True)
+
+
+@pytest.mark.parametrize("how", [ft.convert, ft.optimize])
+@pytest.mark.parametrize("place", ["object", "list", "class", "closure", "bias"])
+def test_a_setting_is_read_again_wherever_it_is_kept(how, place):
+    enclosed = {"scale": 1}
+
+    class Swish(nn.Module):
+        scale = 1
+
+        def __init__(self):
+            super().__init__()
+            self.config = types.SimpleNamespace(inner=types.SimpleNamespace(gain=1), gains=[1])
+            self.register_parameter("bias", None)
+
+        def forward(self, x):
+            y = x * x.sigmoid() * self.config.inner.gain * self.config.gains[0] * self.scale * enclosed["scale"]
+            return y if self.bias is None else y + self.bias
+
+    model, x = how(Swish()), image()
+    assert "its formula is silu" in ft.report(model)
+    model(x)
+    {
+        "object": lambda: setattr(model.config.inner, "gain", 2),
+        "list": lambda: model.config.gains.insert(0, 2),
+        "class": lambda: setattr(Swish, "scale", 2),
+        "closure": lambda: enclosed.update(scale=2),
+        "bias": lambda: setattr(model, "bias", nn.Parameter(F.silu(x))),
+    }[place]()
+    assert_close(model(x), 2 * F.silu(x), **CLOSE)
+
+
+def test_a_change_of_type_reaches_what_was_packed():
+    model = model_of(lambda self, x: torch.addmm(self.weight, self.norm(self.conv(x)).flatten(0, 2), self.matrix))
+    frozen, x = ft.optimize(model), image()
+    frozen(x)
+    for each in frozen, model:
+        each.double()
+    for given in x.double(), x.double().requires_grad_():
+        assert_close(frozen(given), model(given), rtol=1e-12, atol=1e-12)
+
+
+def test_a_child_of_a_child_may_work_in_place():
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.clip = nn.Sequential(nn.ReLU(inplace=True))
+
+        def forward(self, x):
+            gate = x.sigmoid()
+            self.clip(x)
+            return F.scaled_dot_product_attention(x * gate, x, gate)
+
+    x = image()
+    assert_close(ft.convert(Gate())(x.clone()), Gate()(x.clone()), **CLOSE)
+
+
+def test_threads_that_start_together_share_one_program():
+    model, inputs, start = model_of(residual_block), [image() for _ in range(6)], threading.Barrier(6)
+    frozen = ft.optimize(model)
+
+    def run(x):
+        start.wait()
+        return frozen(x)
+
+    with ThreadPoolExecutor(6) as threads:
+        assert_close(list(threads.map(run, inputs)), [model(x) for x in inputs], **CLOSE)
+    assert len(ft._rewritten._programs[frozen]) == 1
 
 
 class Attention(nn.Module):

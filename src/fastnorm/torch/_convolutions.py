@@ -27,7 +27,7 @@ _BACKWARD: Any = (
 
 
 class Geometry(NamedTuple):
-    """A convolution's options, with a size for each axis."""
+    """A convolution's options, with a size for each axis. Pickles name this class and keep its fields in order."""
 
     stride: Sequence[int]
     before: Sequence[int]  # the padding on either side

@@ -34,16 +34,23 @@ def find_activations(graph: Graph) -> None:
         formulas[node] = source, (values := function(*operands))
         for activation, options in _ACTIVATIONS:
             if torch.allclose(values, activation(probe, **options), 1e-6, 1e-8) and graph.is_quiet(source, node):
-                graph.replace(node, activation, source, **options)
+                graph.replace(node, activation, source, **options).meta["formula"] = True
                 graph.gains.append(f"its formula is {activation.__name__}")
                 break
 
 
 def _last_axis_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    if weight is not None and (weight.dtype != x.dtype or weight.dim() != 1 or weight.shape[0] == 1):
+    if x.is_contiguous() and (weight is None or weight.dtype is x.dtype):
+        y = inferred(fastnorm.rms_norm, x, weight, None, eps)
+        if y is not None:
+            return y
+    if weight is not None and (weight.dtype != x.dtype or weight.shape != x.shape[-1:]):
         return weight * _last_axis_rms_norm(x, None, eps)
-    y = inferred(fastnorm.rms_norm, x, weight, None, eps)
-    return rms_norm(x, x.shape[-1:], weight, eps) if y is None else y
+    if not x.dim() or not x.is_floating_point():
+        y = x * (x.square().mean(-1, keepdim=True, dtype=torch.result_type(x, eps)) + eps).rsqrt()
+        return y.to(x.dtype) if weight is None else weight * y.to(x.dtype)
+    y = rms_norm(x, x.shape[-1:], weight, eps)
+    return y if x.is_contiguous() else torch.empty_like(x).copy_(y)  # the formula keeps the order of the axes
 
 
 def _orders(graph: Graph, node: Any, name: str) -> list[tuple[Any, ...]]:
@@ -57,7 +64,8 @@ def _is_mean_square(graph: Graph, node: Any, x: Any) -> bool:
         return False
     square, keeps_axis = node.args[0], graph.option(node, "keepdim", 2, False) is True and "dtype" not in node.kwargs
     squares = {"pow": (x, 2), "mul": (x, x), "square": (x,)}
-    return keeps_axis and squares.get(graph.name(square), ()) == square.args and not graph.may_write(square)
+    name = graph.name(square)
+    return keeps_axis and name in squares and squares[name] == square.args and not graph.may_write(square)
 
 
 def _rms_eps(graph: Graph, node: fx.Node) -> tuple[Any, float] | None:
@@ -92,17 +100,23 @@ def find_rms_norms(graph: Graph) -> None:
             graph.gains.append("its formula is rms_norm")
             user = next(iter(norm.users)) if len(norm.users) == 1 else None
             for weight, other in _orders(graph, user, "mul"):
-                if user and other is norm and graph.weight(weight) is not None and graph.is_quiet(norm, user):
+                is_vector = getattr(graph.weight(weight), "ndim", None) == 1
+                if user and other is norm and is_vector and graph.is_quiet(norm, user):
                     graph.replace(user, _last_axis_rms_norm, norm.args[0], weight, found[1])
 
 
-def _whichever_is_faster(theirs: Any) -> Callable[..., Any]:
+def _whichever_is_faster(theirs: Any, takes_integers: bool) -> Callable[..., Any]:
     ours = MIRRORS[theirs]
     own = ours.__name__.removeprefix("scaled_dot_product_").upper()
     smallest = getattr(Smallest, own, Smallest.ACTIVATION)
 
     def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (theirs if is_small(x, smallest) else ours)(x, *args, **kwargs)
+        try:
+            return (theirs if is_small(x, smallest) else ours)(x, *args, **kwargs)
+        except RuntimeError:
+            if not takes_integers or x.is_floating_point() or x.is_complex():
+                raise
+        return theirs(x.to(torch.get_default_dtype()), *args, **kwargs)
 
     call.__name__ = ours.__name__
     return call
@@ -111,5 +125,5 @@ def _whichever_is_faster(theirs: Any) -> Callable[..., Any]:
 def use_kernels(graph: Graph) -> None:
     for node in graph.nodes():
         if node.op == "call_function" and node.target in MIRRORS and node.args and not graph.may_write(node):
-            node.target = _whichever_is_faster(node.target)
+            node.target = _whichever_is_faster(node.target, takes_integers="formula" in node.meta)
             graph.gains.append(f"it calls {node.target.__name__}")

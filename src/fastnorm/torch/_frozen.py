@@ -1,15 +1,24 @@
-"""The layers of an optimised model that run on packed weights. Pickles name these classes."""
+"""The layers of an optimised model that run on packed weights.
+
+Pickles name this module, its public classes, and their attributes `_packed`, `_kind` and `_quantize`.
+"""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer, geometry_of
-from fastnorm.torch._layer import Layer
+from fastnorm.torch._layer import Layer, mixed, original_class
 from fastnorm.torch._linear import Linear, linear
 from fastnorm.torch._packed import PackedConvolution, PackedLinear
 from fastnorm.torch._routes import REFUSALS, is_inference, require
+from fastnorm.torch._standard import OURS, torch_class
 from fastnorm.torch._transformer import MultiheadAttention
+
+_PACKED_IN = {
+    *("weight", "bias", "in_proj_weight", "in_proj_bias", "q_proj_weight", "k_proj_weight", "v_proj_weight"),
+    *("stride", "padding", "padding_mode", "output_padding", "dilation", "groups"),
+}
 
 
 class Frozen(Layer):
@@ -19,6 +28,24 @@ class Frozen(Layer):
     def _thaw(self) -> None:
         """Undo that, but for what quantising lost."""
         del self._packed
+
+    def _before_changing(self, name: str) -> None:
+        """Become a layer as `convert` makes them, which reads its attributes at each call."""
+        if name in _PACKED_IN:
+            self._thaw()
+            self.__class__ = mixed(OURS[torch_class(self)], original_class(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._before_changing(name)
+        original_class(self).__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._before_changing(name)
+        original_class(self).__delattr__(self, name)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._before_changing(name)
+        original_class(self).register_parameter(self, name, param)
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         raise RuntimeError("an optimised model is frozen: load the weights into the original, and optimize it again")
@@ -74,6 +101,14 @@ class _FrozenFilter(Frozen, nn.modules.conv._ConvNd):
         extra = self.output_padding if self.transposed else None
         geometry = geometry_of(self.kernel_size, self.stride, self.padding, extra, self.dilation, self.groups)
         self._packed = PackedConvolution(self.weight, self.bias, geometry)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        """Pack again after `to`, from the weight as it then is."""
+        weight, form = self.weight, (self.weight.dtype, self.weight.stride())
+        super()._apply(*arguments, **keywords)
+        if self.weight is not weight or (weight.dtype, weight.stride()) != form:
+            self._freeze(None)
+        return self
 
     def forward(self, input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         if not arguments and not keywords:

@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from fastnorm.torch._frozen import Frozen
 from fastnorm.torch._graph import Graph
+from fastnorm.torch._host import FLOATS, made_contiguous
 from fastnorm.torch._packed import PackedConvolution, PackedLinear
-from fastnorm.torch._routes import REFUSALS
+from fastnorm.torch._routes import REFUSALS, require
 
 _Step = Callable[[Any, Any], Any]  # of the value so far, and the residual
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alphadropout", "featurealphadropout"}
 
 
 class Fused:
@@ -24,6 +26,7 @@ class Fused:
     def __init__(self, packed: Any, layer: Callable[[Any], Any]) -> None:
         self.packed, self.is_convolution = packed, isinstance(packed, PackedConvolution)
         self.activation: str | None = None
+        self.residual_comes_first = False
         self.steps: list[_Step] = [lambda x, residual: layer(x)]
 
     def __call__(self, x: Any, residual: Any = None, *layout: Any) -> Any:
@@ -33,18 +36,27 @@ class Fused:
             pass
         for step in self.steps:
             x = step(x, residual)
-        return x
+        return made_contiguous(x) if layout == (False,) else x
 
 
 class _PackedLater:
     """A weight that the model holds as a plain parameter. A graph that never runs packs nothing."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, quantize: str | None) -> None:
-        self._arguments = weight, bias, quantize
+    def __init__(self, weight: Tensor, is_transposed: bool, bias: Tensor | None, quantize: str | None) -> None:
+        self._weight, self._is_transposed, self._bias, self._quantize = weight, is_transposed, bias, quantize
         self._packed: PackedLinear | None = None
 
+    def _matrix(self) -> Tensor:
+        """A view that was kept would not follow the model's `to`."""
+        return self._weight.T if self._is_transposed else self._weight
+
+    def in_pytorch(self, x: Tensor) -> Tensor:
+        return F.linear(x, self._matrix(), self._bias)
+
     def __call__(self, *arguments: Any) -> Tensor:
-        self._packed = self._packed or PackedLinear(*self._arguments)
+        if self._packed is None:
+            require(self._weight.is_cpu and self._weight.dtype in FLOATS)
+            self._packed = PackedLinear(self._matrix(), self._bias, self._quantize)
         return self._packed(*arguments)
 
 
@@ -55,9 +67,16 @@ def fused_call(node: Any) -> Fused | None:
 def drop_identities(graph: Graph) -> None:
     for node in graph.nodes():
         name = graph.name(node)
-        is_idle_dropout = "dropout" in name and graph.option(node, "training", 2, True) is False
-        if (name == "identity" or is_idle_dropout) and node.args and isinstance(node.args[0], fx.Node):
+        is_idle_dropout = name in _DROPOUTS and graph.option(node, "training", 2, True) is False
+        if (name == "identity" or is_idle_dropout) and isinstance(node.args[0], fx.Node):
             graph.bypass(node, node.args[0])
+
+
+def _is_fixed(graph: Graph, node: Any, axes: int) -> bool:
+    """Whether it is a plain parameter that only products read. A buffer is state, which the model may update."""
+    weight = graph.weight(node)
+    is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided and weight.dim() == axes
+    return is_plain and all(user.target in (F.linear, torch.addmm) for user in node.users)
 
 
 def _as_fused(graph: Graph, node: fx.Node, quantize: str | None) -> tuple[Fused, Any] | None:
@@ -68,12 +87,11 @@ def _as_fused(graph: Graph, node: fx.Node, quantize: str | None) -> tuple[Fused,
     if node.kwargs or node.target not in (F.linear, torch.addmm) or len(node.args) < 2:
         return None
     x, weight, bias = (*node.args, None)[:3] if node.target is F.linear else (*node.args[1:], node.args[0])
-    matrix, vector = graph.weight(weight), graph.weight(bias)
-    if matrix is None or matrix.dim() != 2 or (bias is not None and (vector is None or vector.dim() != 1)):
+    if not _is_fixed(graph, weight, 2) or not (bias is None or _is_fixed(graph, bias, 1)):
         return None
-    matrix = matrix if node.target is F.linear else matrix.T
+    packed = _PackedLater(graph.weight(weight), node.target is torch.addmm, graph.weight(bias), quantize)
     graph.gains.append("its weight is packed")
-    return Fused(_PackedLater(matrix, vector, quantize), lambda x: F.linear(x, matrix, vector)), x
+    return Fused(packed, packed.in_pytorch), x
 
 
 def _step(graph: Graph, node: fx.Node, value: fx.Node) -> _Step:
@@ -119,6 +137,7 @@ def _absorb(graph: Graph, node: fx.Node, call: Any) -> bool:
         if graph.may_write(node) and not (fused_call(operands[0]) and len(operands[0].users) == 1):
             return False
         residual, gain = others[0], "residual fused"
+        fused.residual_comes_first = operands[0] is residual
     else:
         return False
     fused.steps.append(_step(graph, node, call))

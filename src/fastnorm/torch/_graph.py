@@ -6,16 +6,25 @@ from typing import Any
 
 from torch import fx, nn
 
+from fastnorm.torch._proxies import in_place
 from fastnorm.torch._standard import torch_class
-from fastnorm.torch._tracing import in_place, is_known
+from fastnorm.torch._tracing import Trace, is_known
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "concatenate": "cat"}
 _PLAIN_ACTIVATIONS = {"relu", "relu6", "silu"}
+_FAMILIAR_PACKAGES = {"torch", "fastnorm", "_operator", "builtins", "math"}
+
+
+def _is_foreign(node: fx.Node) -> bool:
+    """A registered operator or another library's function, whose name says nothing of what it does."""
+    home = getattr(node.target, "__module__", None) or "torch"
+    is_familiar = home.partition(".")[0] in _FAMILIAR_PACKAGES and not home.startswith("torch._ops")
+    return node.op == "call_function" and not is_familiar
 
 
 class Graph:
-    def __init__(self, root: nn.Module, graph: fx.Graph) -> None:
-        self.root, self.fx = root, graph
+    def __init__(self, root: nn.Module, trace: Trace) -> None:
+        self.root, self.fx, self.settings = root, trace.graph, trace.settings
         self.gains: list[str] = []  # for the report
 
     def nodes(self) -> Iterator[fx.Node]:
@@ -35,8 +44,11 @@ class Graph:
         return operator.attrgetter(node.target)(self.root) if is_weight else None
 
     def name(self, node: Any) -> str:
-        """One name for the function, method, operator and layer that do the same, in place or not."""
-        if not isinstance(node, fx.Node) or not node.op.startswith("call"):
+        """One name for the function, method, operator and layer that do the same, in place or not.
+
+        A node that has a name has a positional operand.
+        """
+        if not isinstance(node, fx.Node) or not node.op.startswith("call") or not node.args or _is_foreign(node):
             return ""
         if node.op == "call_module":
             layer = self.layer(node)
@@ -56,7 +68,9 @@ class Graph:
     def may_write(self, node: fx.Node) -> bool:
         if node.op == "call_module":
             module = self.root.get_submodule(str(node.target))
-            return not is_known(module) or bool(getattr(module, "inplace", False))
+            return any(not is_known(each) or getattr(each, "inplace", False) for each in module.modules())
+        if _is_foreign(node):
+            return True
         name = getattr(node.target, "__name__", str(node.target))
         is_named_so = node.op.startswith("call") and name.endswith("_")
         return node.target is in_place or is_named_so or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
@@ -70,7 +84,9 @@ class Graph:
 
     def activation(self, node: fx.Node) -> str | None:
         """Its name in the kernels' epilogue."""
-        name = self.name(node)
+        name = self.name(node) if len(node.all_input_nodes) == 1 and "out" not in node.kwargs else ""
+        if name == "relu6" and (self.option(node, "min_val", 2, 0), self.option(node, "max_val", 3, 6)) != (0, 6):
+            return None
         if name == "gelu":
             return {"none": "gelu", "tanh": "gelu_tanh"}.get(self.option(node, "approximate", 1, "none"))
         if name == "leakyrelu":
@@ -83,6 +99,12 @@ class Graph:
             new = self.fx.call_function(function, args, kwargs)
         self.bypass(node, new)
         return new
+
+    def follow(self, node: fx.Node, function: Callable[..., Any], *args: Any) -> None:
+        """Give the node's readers ``function(node, *args)`` instead."""
+        with self.fx.inserting_after(node):
+            new = self.fx.call_function(function, (node, *args))
+        node.replace_all_uses_with(new, lambda user: user is not new)
 
     def bypass(self, node: fx.Node, other: fx.Node) -> None:
         node.replace_all_uses_with(other)

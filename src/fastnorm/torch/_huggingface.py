@@ -52,6 +52,7 @@ class AttentionConfig:
     """The model's configuration as one attention layer sees it: where that says "sdpa", this names our function.
 
     The model goes on making masks for "sdpa", and a later change of implementation still reaches the layer.
+    Pickles name this class and its module.
     """
 
     _config: Any

@@ -66,6 +66,7 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def new_mixed(format: int, layer: Any, base: Any) -> nn.Module:
+    """Pickles name this function and its module, and give it these arguments."""
     if format != _FORMAT:
         raise ValueError(f"this model was saved in format {format!r}, expected {_FORMAT}: upgrade fastnorm")
     module: nn.Module = object.__new__(mixed(layer, base))

@@ -6,11 +6,12 @@ gets that layout back.
 
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fastnorm.torch._fusion import fused_call
 from fastnorm.torch._graph import Graph
-from fastnorm.torch._host import is_channels_last
+from fastnorm.torch._host import is_channels_last, made_contiguous
 
 # These take any layout, and give a contiguous result for contiguous operands.
 _INDIFFERENT = {
@@ -22,7 +23,7 @@ _INDIFFERENT = {
 
 def _choose(*inputs: Tensor) -> bool | None:
     """Channels-last, unless the caller has chosen a layout, which then passes through as in PyTorch."""
-    return all(x.is_contiguous() and not is_channels_last(x) for x in inputs) or None
+    return all(x.layout is torch.strided and x.is_contiguous() and not is_channels_last(x) for x in inputs) or None
 
 
 def _contiguous_if(chosen: bool | None) -> bool | None:
@@ -30,7 +31,7 @@ def _contiguous_if(chosen: bool | None) -> bool | None:
 
 
 def _restore(x: Any, chosen: bool | None) -> Any:
-    return x.contiguous() if chosen else x
+    return made_contiguous(x) if chosen else x
 
 
 def _is_image_convolution(node: fx.Node) -> bool:
@@ -72,7 +73,21 @@ def keep_channels_last(graph: Graph) -> None:
         if _is_image_convolution(node):
             node.args = *node.args, chosen if stays_within else contiguous
         elif not stays_within:
-            with graph.fx.inserting_after(node):
-                restored = graph.fx.call_function(_restore, (node, chosen))
-            node.replace_all_uses_with(restored, lambda user: user is not restored)
+            graph.follow(node, _restore, chosen)
     graph.gains.append("images stay channels-last")
+
+
+def _laid_out_as(y: Any, residual: Any) -> Any:
+    if type(residual) is not Tensor or residual.is_nested or residual.layout is not torch.strided:
+        return y
+    strides = residual.stride()
+    is_settled = strides == y.stride() or residual.shape != y.shape or 0 in strides
+    return y if is_settled else torch.empty_like(residual, dtype=y.dtype).copy_(y)
+
+
+def lay_sums_out(graph: Graph) -> None:
+    """PyTorch gives a sum the layout of its first operand, where a kernel would give it that of its product."""
+    for node in graph.nodes():
+        has_chosen_layout = len(node.args) > 2
+        if (fused := fused_call(node)) and fused.residual_comes_first and not has_chosen_layout:
+            graph.follow(node, _laid_out_as, node.args[1])

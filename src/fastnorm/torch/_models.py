@@ -37,6 +37,8 @@ def _convert_layer(module: nn.Module) -> None:
     if asks_the_registry(module):
         redirect_attention(module)
     elif torch_class(module) in OURS and not isinstance(module, Layer) and not objection(module):
+        # `torch.fx` goes by this to keep a layer whole. Tracing through it would fix its mode in the graph.
+        vars(module)["__module__"] = type(module).__module__
         _give_class(module, OURS[torch_class(module)])
 
 

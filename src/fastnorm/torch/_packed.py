@@ -1,4 +1,7 @@
-"""Weights that will not change, packed for the kernels, and the inference calls on them."""
+"""Weights that will not change, packed for the kernels, and the inference calls on them.
+
+Pickles name this module, its two classes and all their attributes.
+"""
 
 import functools
 from typing import Any

@@ -32,7 +32,7 @@ class UntraceableError(Exception):
     pass
 
 
-def _is_constant(thing: Any) -> bool:
+def is_code(thing: Any) -> bool:
     if isinstance(thing, ModuleType):
         return thing in (math, operator) or thing.__name__.partition(".")[0] == "torch"
     return isinstance(thing, (FunctionType, BuiltinFunctionType, type)) and thing is not type
@@ -48,6 +48,8 @@ class Watch:
 
     def __init__(self, count_nodes: Callable[[], int]) -> None:
         self.tests_for_none = False
+        self.attribute_names: set[str] = set()
+        self.outer_values: list[Any] = []  # of the globals and the closures
         self._count_nodes = count_nodes
         self._frames: dict[FrameType, int] = {}  # with the nodes that there were at its latest call into C
 
@@ -74,12 +76,16 @@ class Watch:
             self._frames[frame] = self._count_nodes()
 
     def _vet(self, frame: FrameType) -> None:
-        for instruction in _instructions(frame.f_code):
-            name = instruction.argval
-            if instruction.opname in _UNSEEN_OPCODES:
-                raise UntraceableError(f"{frame.f_code.co_qualname} does more than compute")
-            if instruction.opname == "LOAD_GLOBAL" and not _is_constant(
-                frame.f_globals.get(name, frame.f_builtins.get(name))
-            ):
-                raise UntraceableError(f"{frame.f_code.co_qualname} reads the global {name}")
-            self.tests_for_none |= instruction.opname.endswith("_NONE")
+        code = frame.f_code
+        for instruction in _instructions(code):
+            kind, name = instruction.opname, instruction.argval
+            if kind in _UNSEEN_OPCODES or (kind == "STORE_DEREF" and name in code.co_freevars):
+                raise UntraceableError(f"{code.co_qualname} does more than compute")
+            if kind == "LOAD_GLOBAL":
+                if not is_code(value := frame.f_globals.get(name, frame.f_builtins.get(name))):
+                    raise UntraceableError(f"{code.co_qualname} reads the global {name}")
+                self.outer_values.append(value)
+            self.tests_for_none |= kind.endswith("_NONE")
+        self.attribute_names |= {*code.co_names}
+        if not any(code in caller.f_code.co_consts for caller in self._frames):  # or it closes over locals of the call
+            self.outer_values += [frame.f_locals.get(name) for name in code.co_freevars]

@@ -1,4 +1,7 @@
-"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them."""
+"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them.
+
+Pickles name this module, `Rewritten`, `FrozenRewritten` and its `_quantize`.
+"""
 
 import functools
 import weakref
@@ -15,6 +18,7 @@ from fastnorm.torch._tracing import count_inputs, trace
 
 _MOST_PROGRAMS = 4  # for training, for evaluation and after a change or two; a module that keeps changing is left alone
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_WEIGHTS = "_parameters", "_buffers"
 
 
 def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = None) -> Graph | None:
@@ -30,6 +34,7 @@ def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = N
     if is_frozen:
         _fusion.fuse(graph, quantize)
         _layouts.keep_channels_last(graph)
+        _layouts.lay_sums_out(graph)
         _fusion.call_layers_directly(graph)
     _formulas.use_kernels(graph)
     return graph if graph.gains else None
@@ -46,7 +51,12 @@ class _Program:
             exec(code.src, code.globals)
             self.forward = code.globals["forward"]
         states = [vars(each) for each in module.modules()]
-        self._state = [*states, *(state["_modules"] for state in states)]
+        self._state = [*states, *(state["_modules"] for state in states), *(graph.settings if graph else ())]
+        # A graph reads its weights afresh, but for those that it has packed or folded, or has found to be None.
+        is_frozen = isinstance(module, FrozenRewritten)
+        for table in (state[kind] for state in (states if is_frozen else states[:1]) for kind in _WEIGHTS):
+            if table and (is_frozen or any(each is None for each in table.values())):
+                self._state.append(table)
         self._no_hooks = [state[name] for state in states[1:] for name in _HOOKS if not state[name]]
         self._snapshot = [table.copy() for table in self._state]
 
@@ -68,7 +78,11 @@ def _program_of(module: "Rewritten") -> _Program | None:
             return program
     if len(programs) >= _MOST_PROGRAMS:
         return None
-    programs.append(program := _Program(module))
+    program = _Program(module)
+    # Threads that traced at the same time share one program, or each would pack the weights again.
+    if rival := next(filter(_Program.holds, programs), None):
+        return rival
+    programs.append(program)
     return program
 
 
@@ -89,6 +103,12 @@ class Rewritten(Layer):
 
     def _rewritten_graph(self) -> Graph | None:
         return rewritten_graph(self, is_frozen=False)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        """What `to` has outdated neither keeps its packed weights nor counts towards the limit."""
+        super()._apply(*arguments, **keywords)
+        _programs[self] = [program for program in _programs.get(self, ()) if program.holds()]
+        return self
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)

@@ -28,6 +28,7 @@ OURS: dict[type, Any] = {
     if isinstance(kind, type) and is_ours(kind) and hasattr(nn, name)
 }
 _COMPUTING = {"forward", "_conv_forward", "_apply_instance_norm", "_ff_block", "__call__", "_call_impl"}
+_WEIGHTS = {"weight", "bias", "in_proj_weight"}
 
 
 def torch_class(module: nn.Module) -> type:
@@ -43,11 +44,16 @@ def has_own_forward(module: nn.Module) -> bool:
     return any(_COMPUTING & vars(each).keys() for each in (module, *between))
 
 
+def _has_weight_that_is_no_parameter(module: nn.Module) -> bool:
+    classes = [vars(kind) for kind in type(module).__mro__ if not is_ours(kind)]
+    return any(_WEIGHTS & table.keys() for table in (vars(module), module._buffers, *classes))
+
+
 def objection(module: nn.Module) -> str | None:
     """Why a subclass of a standard layer has to stay as it is."""
     if has_own_forward(module):
         return "it has its own forward"
-    if is_parametrized(module) or {"weight", "bias", "in_proj_weight"} & vars(module).keys():
+    if is_parametrized(module) or _has_weight_that_is_no_parameter(module):
         return "its weight is parametrised or pruned"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, and has not been called yet"

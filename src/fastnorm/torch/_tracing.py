@@ -3,32 +3,23 @@
 import functools
 import gc
 import inspect
-import operator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
 from fastnorm.torch._layer import original_class
+from fastnorm.torch._proxies import Proxy
 from fastnorm.torch._purity import UntraceableError, Watch
+from fastnorm.torch._settings import Settings, can_change_unseen
 from fastnorm.torch._standard import OURS, has_own_forward, torch_class
 
-
-def in_place(name: str, target: Any, other: Any) -> Any:
-    """``target += other`` and the like, which `torch.fx` would record as ``target + other``."""
-    return getattr(operator, name)(target, other)
+_BOOKKEEPING = vars(nn.Module()).keys() | {"_compiled_call_impl"}
 
 
-class _Proxy(fx.Proxy):
-    """With the operators that work in place."""
-
-
-def _recording(name: str) -> Any:
-    return lambda target, other: target.tracer.create_proxy("call_function", in_place, (name, target, other), {})
-
-
-for _name in "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor":
-    setattr(_Proxy, f"__{_name}__", _recording(_name))
+class Trace(NamedTuple):
+    graph: fx.Graph
+    settings: list[Any]  # the tables, beyond the modules' own attributes, from which it may have taken constants
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -51,11 +42,13 @@ def can_look_into(module: nn.Module) -> bool:
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def __init__(self, inlines: bool) -> None:
         super().__init__(fx.Graph())
-        self._inlines, self._calls_unknown = inlines, False
+        self._inlines = inlines
+        self._called: list[nn.Module] = []  # as nodes of the graph
+        self._twins: list[tuple[nn.Module, Any]] = []
         self._watch = Watch(lambda: len(self.graph.nodes))
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
+        return Proxy(node, self)
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
@@ -66,8 +59,10 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         if path and type(module).__call__ is not nn.Module.__call__:
             return functools.partial(self._call, module, None, path)
         twin, prefix = object.__new__(original_class(module)), f"{path}." if path else ""
+        self._twins.append((module, twin))
         state = vars(twin)
-        state.update(vars(module), _compiled_call_impl=functools.partial(self._call, module, twin, path))
+        state.update({name: value for name, value in vars(module).items() if not can_change_unseen(value)})
+        state["_compiled_call_impl"] = functools.partial(self._call, module, twin, path)
         for kind in "_parameters", "_buffers":
             state[kind] = {
                 name: None if tensor is None else self.create_proxy("get_attr", prefix + name, (), {})
@@ -83,27 +78,56 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
     def _call(self, module: nn.Module, twin: Any, path: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._inlines and can_look_into(module) and not has_hooks(module):
-            known = len(self.graph.nodes)
+            watch = self._watch
+            known, names, outer = len(self.graph.nodes), {*watch.attribute_names}, [*watch.outer_values]
             try:
-                return self._watch.run(twin.forward, *args, **kwargs)
+                return watch.run(twin.forward, *args, **kwargs)
             except Exception:  # whatever the module's code makes of a proxy
                 for node in reversed(list(self.graph.nodes)[known:]):
                     self.graph.erase_node(node)
-        self._calls_unknown |= not is_known(module) and torch_class(module) not in OURS
+                watch.attribute_names, watch.outer_values = names, outer
+        self._called.append(module)
+        if not is_known(module):
+            self._hide_state(module)
         return self.create_proxy("call_module", path, args, kwargs)
 
-    def trace(self, root: nn.Module) -> fx.Graph:
+    def _hide_state(self, called: nn.Module) -> None:
+        """The call may change it, so code that reads it afterwards has no graph."""
+        within = set(called.modules())
+        for state in (vars(twin) for module, twin in self._twins if module in within):
+            for name in state.keys() - _BOOKKEEPING:
+                del state[name]
+            state["_buffers"] = {}
+
+    def _may_give_none(self) -> bool:
+        reads_gradient = any("grad" in node.args[1] for node in self.graph.nodes if node.target is getattr)
+        return reads_gradient or any(
+            isinstance(module, nn.MultiheadAttention) or not (is_known(module) or torch_class(module) in OURS)
+            for module in self._called
+        )
+
+    def _settings(self, root: nn.Module) -> list[Any]:
+        settings = Settings(self._watch.attribute_names - _BOOKKEEPING, ignored=(twin for _, twin in self._twins))
+        for module in root.modules():
+            settings.add_attributes(module)
+        for value in self._watch.outer_values:
+            settings.add(value)
+        if settings.has_containers and not all(map(is_known, self._called)):
+            raise UntraceableError("it reads a container that a child or a hook may fill")
+        return settings.tables
+
+    def trace(self, root: nn.Module) -> Trace:
         inputs = [self.create_proxy("placeholder", f"input_{index}", (), {}) for index in range(count_inputs(root))]
         result = self._watch.run(self._stand_in(root, "").forward, *inputs)
         if not all(isinstance(each, fx.Proxy) for each in (result if type(result) is tuple else [result])):
             raise UntraceableError("it returns more than tensors")
-        if self._calls_unknown and self._watch.tests_for_none:
+        if self._watch.tests_for_none and self._may_give_none():
             raise UntraceableError("it may test whether a result is None")
         self.graph.output(self.create_arg(result))
-        for node in self.graph.find_nodes(op="get_attr"):
-            if not node.users:
+        for node in reversed(self.graph.nodes):
+            if not node.users and (node.op == "get_attr" or node.target is getattr):
                 self.graph.erase_node(node)
-        return self.graph
+        return Trace(self.graph, self._settings(root))
 
 
 def count_inputs(module: nn.Module) -> int:
@@ -112,7 +136,7 @@ def count_inputs(module: nn.Module) -> int:
     return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
 
 
-def trace(module: nn.Module, inlines: bool) -> fx.Graph | None:
+def trace(module: nn.Module, inlines: bool) -> Trace | None:
     """None if no graph says all that the forward pass does. With `inlines`, it runs through the children too."""
     if not can_look_into(module) or not count_inputs(module):
         return None
