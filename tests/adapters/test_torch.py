@@ -181,9 +181,53 @@ def test_normalized_shape_is_checked(shape):
         ours.layer_norm(leaf(4, 8), shape)
 
 
-def test_tensors_on_two_devices_are_refused_as_by_pytorch():
-    with pytest.raises(RuntimeError, match="meta"):
-        ours.layer_norm(torch.empty(8, device="meta"), [8], leaf(8)).sum().item()
+def ones(*shape, **keywords):
+    return torch.ones(shape, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        (lambda m: m.layer_norm(ones(8), [8], ones(8, device="meta")), ValueError),
+        (lambda m: m.layer_norm(ones(8), [8], ones(7)), ValueError),
+        (lambda m: m.layer_norm(ones(8, dtype=torch.cfloat), [8]), TypeError),
+        (lambda m: m.layer_norm(ones(2, 8).to_sparse(), [8]), TypeError),
+        (lambda m: m.dropout(ones(8, dtype=torch.cfloat)), TypeError),
+        (lambda m: m.conv3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1, dtype=torch.cfloat)), TypeError),
+        (lambda m: m.conv3d(ones(1, 2, 2, 2), None), TypeError),
+        (lambda m: m.conv2d(ones(1, 2, 2), ones(1, 1, 1, 1), ones(1).double()), RuntimeError),
+        (lambda m: m.conv_transpose3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1), output_padding=None), TypeError),
+    ],
+)
+def test_an_error_is_of_pytorchs_class_and_of_the_array_functions(call, kind):
+    with pytest.raises((RuntimeError, TypeError)) as theirs:
+        call(F)
+    with pytest.raises(kind) as raised:
+        call(ours)
+    assert isinstance(raised.value, theirs.type)
+
+
+def test_deep_norm_checks_the_shape_of_a_parameter_too():
+    x = torch.nn.Parameter(ones(4, 8))
+    with pytest.raises(ValueError, match="normalized_shape"):
+        ours.DeepNorm(7, alpha=1.0, elementwise_affine=False)(x, x)
+
+
+def test_integer_weights():
+    x, weight = leaf(1, 1, 2, 2, 2), torch.tensor([1, -2], dtype=torch.int8)
+    torch.testing.assert_close(ours.layer_norm(x, [2], weight), F.layer_norm(x, [2], weight.double()))
+    weight = weight.view(1, 1, 1, 1, 2)
+    torch.testing.assert_close(ours.conv3d(x, weight), F.conv3d(x, weight.double()))
+
+
+@pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])
+def test_padding_may_differ_before_and_after(name):
+    tensors, padding = (leaf(1, 2, 3, 3, 3), leaf(2, 2, 2, 2, 2), leaf(2)), ((1, 0), (0, 1), (1, 1))
+    y = getattr(ours, name)(*tensors, padding=padding)
+    expected = getattr(fastnorm, name)(*(each.detach().numpy() for each in tensors), padding=padding)
+    torch.testing.assert_close(y, torch.from_numpy(expected))
+    first, again = (torch.autograd.grad(y.square().sum(), tensors, None, True, twice) for twice in (False, True))
+    torch.testing.assert_close(again, first)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -12,7 +12,7 @@ from fastnorm.torch._host import is_channels_last, new_image
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator, Tensors
 from fastnorm.torch._routes import MIRRORS, as_floats, factors, is_small, mirrors, require
-from fastnorm.torch._windows import Sizes, for_each_axis
+from fastnorm.torch._windows import Sizes, for_each_axis, padding_of
 
 # By whether it is transposed, and then by rank.
 IN_PYTORCH = (F.conv1d, F.conv2d, F.conv3d), (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -64,6 +64,10 @@ class Geometry(NamedTuple):
 
     def in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (transposed, rank), keywords = self.kind, self.keywords()
+        if self.before != self.after and transposed:  # its padding crops the result
+            y = IN_PYTORCH[True][rank](x, weight, None, **keywords | {"padding": 0})
+            y = F.pad(y, [-side for pair in keywords["padding"][::-1] for side in pair])
+            return y if bias is None else y + bias.view(-1, *[1] * len(self.stride))
         if self.before != self.after:
             x, keywords["padding"] = F.pad(x, [side for pair in keywords["padding"][::-1] for side in pair]), 0
         return IN_PYTORCH[transposed][rank](x, weight, bias, **keywords)
@@ -81,7 +85,7 @@ def geometry_of(
     stride, dilation = for_each_axis("stride", stride, rank, 1), for_each_axis("dilation", dilation, rank, 1)
     extra = None if output_padding is None else for_each_axis("output_padding", output_padding, rank, 0)
     if not isinstance(padding, str):
-        before = after = for_each_axis("padding", padding, rank, 0)
+        before, after = padding_of(padding, rank)
     elif padding == "valid" or (padding == "same" and max(stride) == 1):
         totals = [(taps - 1) * gap if padding == "same" else 0 for taps, gap in zip(kernel, dilation, strict=True)]
         before, after = tuple([total // 2 for total in totals]), tuple([total - total // 2 for total in totals])
@@ -118,8 +122,18 @@ def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *option
     if weight.dim() != rank + 2 or x.dim() not in (rank + 1, rank + 2):
         raise ValueError(f"input and weight have {x.dim()} and {weight.dim()} axes, expected {rank + 2}")
     x, weight, bias = factors(x, weight, bias)
-    require(rank == 3 or x.dtype == weight.dtype)  # the 3-D functions take any mix of types
-    return _convolution(as_floats(x), weight, bias, *geometry_of(weight.shape[2:], *options))[0]
+    if rank == 3:  # these functions take any mix of types
+        x, weight, bias = as_floats(x), as_floats(weight), as_floats(bias)
+    require(rank == 3 or (x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)))
+    return _convolution(x, weight, bias, *geometry_of(weight.shape[2:], *options))[0]
+
+
+def _convolve_transposed(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    _, padding, output_padding, _, _ = options
+    if isinstance(padding, str):
+        raise ValueError(f"padding is {padding!r}, expected sizes")
+    require(output_padding is not None)  # which would make it an ordinary convolution
+    return _convolve(rank, x, weight, bias, *options)
 
 
 @mirrors(F.conv1d)
@@ -176,7 +190,7 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Apply a transposed 1-D convolution, as ``torch.nn.functional.conv_transpose1d`` does."""
-    return _convolve(1, input, weight, bias, stride, padding, output_padding, dilation, groups)
+    return _convolve_transposed(1, input, weight, bias, stride, padding, output_padding, dilation, groups)
 
 
 @mirrors(F.conv_transpose2d)
@@ -191,7 +205,7 @@ def conv_transpose2d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Apply a transposed 2-D convolution, as ``torch.nn.functional.conv_transpose2d`` does."""
-    return _convolve(2, input, weight, bias, stride, padding, output_padding, dilation, groups)
+    return _convolve_transposed(2, input, weight, bias, stride, padding, output_padding, dilation, groups)
 
 
 @mirrors(F.conv_transpose3d)
@@ -206,7 +220,7 @@ def conv_transpose3d(
     dilation: Sizes = 1,
 ) -> Tensor:
     """Apply a transposed 3-D convolution, as ``torch.nn.functional.conv_transpose3d`` does."""
-    return _convolve(3, input, weight, bias, stride, padding, output_padding, dilation, groups)
+    return _convolve_transposed(3, input, weight, bias, stride, padding, output_padding, dilation, groups)
 
 
 def _function(layer: Any, x: Tensor) -> Any:

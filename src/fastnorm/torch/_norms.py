@@ -107,7 +107,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise the last axes to mean 0 and variance 1, as ``torch.nn.functional.layer_norm`` does."""
-    return _layer_norm(as_floats(input), weight, bias, _count_axes(input, normalized_shape), real("eps", eps))[0]
+    axes = _count_axes(input, normalized_shape)
+    return _layer_norm(as_floats(input), as_floats(weight), as_floats(bias), axes, real("eps", eps))[0]
 
 
 @mirrors(F.rms_norm)
@@ -118,12 +119,12 @@ def rms_norm(input: Tensor, normalized_shape: _Sizes, weight: Tensor | None = No
     """
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    return _rms_norm(as_floats(input), weight, _count_axes(input, normalized_shape), real("eps", eps))[0]
+    return _rms_norm(as_floats(input), as_floats(weight), _count_axes(input, normalized_shape), real("eps", eps))[0]
 
 
 @mirrors(_deep_norm.in_pytorch)
 def _weighted_sum_norm(x: Tensor, gx: Tensor, weight: Any, bias: Any, alpha: float, axes: int, eps: float) -> Tensor:
-    return _deep_norm(as_floats(x), gx, weight, bias, real("alpha", alpha), axes, real("eps", eps))[0]
+    return _deep_norm(as_floats(x), as_floats(gx), weight, bias, real("alpha", alpha), axes, real("eps", eps))[0]
 
 
 def inferred(kernel: Any, x: Any, weight: Any, bias: Any, eps: Any, shape: Any = None) -> Tensor | None:
@@ -179,7 +180,8 @@ class DeepNorm(nn.LayerNorm):
         self.alpha = alpha
 
     def forward(self, x: Tensor, gx: Tensor) -> Tensor:  # type: ignore[override]
-        axes = _count_axes(x, self.normalized_shape) if type(x) is Tensor else len(self.normalized_shape)
+        has_shape = isinstance(x, Tensor) and not x.is_nested
+        axes = _count_axes(x, self.normalized_shape) if has_shape else len(self.normalized_shape)
         return _weighted_sum_norm(x, gx, self.weight, self.bias, self.alpha, axes, self.eps)
 
     def extra_repr(self) -> str:

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, has_torch_function
 from torch.utils._device import DeviceContext
 
+from fastnorm.torch._errors import for_either_caller
 from fastnorm.torch._host import FLOATS
 
 _P = ParamSpec("_P")
@@ -33,10 +34,6 @@ _MODES = (
 _ORDINARY = {Tensor, nn.Parameter, FakeTensor, FunctionalTensor}
 # oneDNN's matrix units multiply bfloat16 several times as fast as any vector code.
 _FASTER_IN_PYTORCH = {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
-
-
-class InvalidCallError(ValueError, RuntimeError):
-    """A call that both libraries refuse. fastnorm's callers catch the first base, and PyTorch's the second."""
 
 
 def require(condition: object) -> None:
@@ -109,9 +106,9 @@ def factors(*tensors: Any) -> tuple[Any, ...]:
     return tensors
 
 
-def as_floats(x: Tensor) -> Tensor:
+def as_floats(x: Any) -> Any:
     """Integers and bools become float64, as in the array functions."""
-    return x if x.is_floating_point() or x.is_complex() else x.double()
+    return x if x is None or x.is_floating_point() or x.is_complex() else x.double()
 
 
 class _BeneathSubclass(TorchFunctionMode):
@@ -154,14 +151,16 @@ def mirrors(theirs: Callable[..., Any]) -> Callable[[Callable[_P, Tensor]], Call
                 return _on_pytorch(theirs, args, kwargs)
             try:
                 return ours(*args, **kwargs)
-            except (NotImplementedError, TypeError, IndexError):
-                pass
+            except (NotImplementedError, TypeError, IndexError, AttributeError):
+                complaint = None
             except ValueError as refusal:
-                try:
-                    return theirs(*args, **kwargs)
-                except (RuntimeError, TypeError) as error:
-                    raise InvalidCallError(*refusal.args) from error
-            return theirs(*args, **kwargs)
+                complaint = refusal.args
+            try:
+                return theirs(*args, **kwargs)
+            except (RuntimeError, TypeError) as error:
+                if shared := for_either_caller(complaint, error, (*args, *kwargs.values())):
+                    raise shared from error
+                raise
 
         MIRRORS[theirs] = function
         return function
