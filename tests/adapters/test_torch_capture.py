@@ -120,6 +120,11 @@ def test_symbolic_tracing(how):
     assert_close(torch.fx.symbolic_trace(how(copy.deepcopy(model)))(x), model(x), **CLOSE)
 
 
+def test_a_symbolic_trace_of_a_converted_model_follows_its_mode():
+    model, x = randomised(nn.Sequential(nn.BatchNorm1d(3), nn.Dropout())), torch.randn(4, 3)
+    assert_close(torch.fx.symbolic_trace(ft.convert(copy.deepcopy(model))).eval()(x), model.eval()(x), **CLOSE)
+
+
 def test_tracing_takes_one_path_whatever_the_size_limits(monkeypatch):
     monkeypatch.undo()
     norm, (example, x) = ft.LayerNorm(8), torch.randn(2, 3, 8)

@@ -309,6 +309,15 @@ def test_a_setting_is_read_again_wherever_it_is_kept(how, place):
     assert_close(model(x), 2 * F.silu(x), **CLOSE)
 
 
+def test_a_hook_may_leave_a_value_for_the_parent():
+    model, x = model_of(lambda self, x: self.conv(self.other(x)).relu() + self.extra), image()
+    model.extra = 0
+    frozen = ft.optimize(model)
+    for each in frozen, model:
+        each.other.register_forward_hook(lambda module, inputs, y, each=each: setattr(each, "extra", y))
+    assert_close(frozen(x), model(x), **CLOSE)
+
+
 def test_a_change_of_type_reaches_what_was_packed():
     model = model_of(lambda self, x: torch.addmm(self.weight, self.norm(self.conv(x)).flatten(0, 2), self.matrix))
     frozen, x = ft.optimize(model), image()

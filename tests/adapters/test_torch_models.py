@@ -124,6 +124,7 @@ def test_the_whole_model_copies_and_saves(how):
 
 
 def test_a_stored_optimised_model_opens():
+    """Users hold such files, so a change that breaks this needs a new format, not a new sample."""
     models, inputs, expected = torch.load(SAMPLE, weights_only=False)
     assert_close([model(x) for model, x in zip(models, inputs, strict=True)], expected, **CLOSE)
 
@@ -138,6 +139,23 @@ class Standardised(nn.Conv1d):
         return super()._conv_forward(x, weight - weight.mean(), bias)
 
 
+class Mirrored(nn.Linear):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.half_weight, self.bias = nn.Parameter(torch.randn(3, 6)), None
+
+    @property
+    def weight(self):
+        return torch.cat([self.half_weight, -self.half_weight])
+
+
+def with_a_buffer_for_a_weight():
+    layer = nn.Linear(6, 6)
+    del layer.weight
+    layer.weight = nn.Buffer(torch.randn(6, 6))
+    return layer
+
+
 def patched():
     layer = nn.Linear(6, 6)
     layer.forward = torch.tanh
@@ -147,6 +165,8 @@ def patched():
 LEFT = {
     "own forward": [lambda: Doubled(6, 6), lambda: Standardised(4, 4, 1), patched],
     "parametrised": [
+        Mirrored,
+        with_a_buffer_for_a_weight,
         lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)),
         lambda: prune.l1_unstructured(nn.Linear(6, 6), "weight", 0.5),
     ],
@@ -177,6 +197,28 @@ def test_a_subclass_that_computes_the_same_is_served(how, operators_run):
     assert isinstance(layer, Zeroed)
     assert layer(torch.randn(3)).tolist() == [1, 1]
     assert "linear" not in operators_run(lambda: layer(torch.randn(3)))
+
+
+@both
+def test_a_lazy_layer_stays_lazy(how):
+    x = torch.randn(2, 6)
+    assert_close(how(nn.LazyBatchNorm1d().eval())(x), nn.BatchNorm1d(6).eval()(x))
+
+
+@both
+def test_a_replica_as_data_parallel_makes_them(how):
+    layer, x = how(nn.Linear(6, 6)), torch.randn(2, 6)
+    replica = layer._replicate_for_data_parallel()
+    for name, weight in layer.named_parameters():
+        setattr(replica, name, weight.clone())
+    assert_close(replica(x), layer(x))
+
+
+def test_a_packed_linear_layer_takes_another_weight():
+    frozen, x = ft.optimize(nn.Sequential(nn.Linear(6, 6), nn.ReLU())), torch.randn(2, 6)
+    frozen(x)
+    frozen[0].weight, frozen[0].bias = nn.Parameter(torch.eye(6)), None
+    assert_close(frozen(x), x.relu())
 
 
 def test_a_converted_layer_may_be_pruned_or_parametrised():

@@ -1,4 +1,4 @@
-"""The errors of a call that both libraries refuse. fastnorm's callers catch the first base, and PyTorch's the second."""
+"""Errors of calls that both libraries refuse. fastnorm's callers catch the first base, and PyTorch's the second."""
 
 from collections.abc import Sequence
 from typing import Any

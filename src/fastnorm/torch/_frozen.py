@@ -31,7 +31,7 @@ class Frozen(Layer):
 
     def _before_changing(self, name: str) -> None:
         """Become a layer as `convert` makes them, which reads its attributes at each call."""
-        if name in _PACKED_IN:
+        if name in _PACKED_IN and "_is_replica" not in vars(self):  # DataParallel assigns copies of the same weights
             self._thaw()
             self.__class__ = mixed(OURS[torch_class(self)], original_class(self))
 

@@ -67,9 +67,12 @@ def convert(model: _Model) -> _Model:
 
 
 def _copy(model: _Model) -> _Model:
-    """``weight_norm`` and pruning leave results of autograd in a module, which `deepcopy` refuses."""
+    """`deepcopy` refuses the results of autograd that ``weight_norm`` and pruning leave, and lazy buffers."""
     held = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    return copy.deepcopy(model, {id(each): each.detach().clone() for each in held if not each.is_leaf})
+    copies = {id(each): each.detach().clone() for each in held if not each.is_leaf}
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
+        copies[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+    return copy.deepcopy(model, copies)
 
 
 def _can_pack(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from fastnorm.torch import _formulas, _fusion, _layouts
+from fastnorm.torch._frozen import Frozen
 from fastnorm.torch._graph import Graph
 from fastnorm.torch._layer import Layer
 from fastnorm.torch._routes import is_plain_call
@@ -18,7 +19,6 @@ from fastnorm.torch._tracing import count_inputs, trace
 
 _MOST_PROGRAMS = 4  # for training, for evaluation and after a change or two; a module that keeps changing is left alone
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_WEIGHTS = "_parameters", "_buffers"
 
 
 def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = None) -> Graph | None:
@@ -40,6 +40,14 @@ def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = N
     return graph if graph.gains else None
 
 
+def _assumed_weights(module: nn.Module) -> list[dict[str, Any]]:
+    """A graph reads its weights afresh, but for those that it has packed or folded, or has found to be None."""
+    if isinstance(module, FrozenRewritten):
+        owners = [each for each in module.modules() if not isinstance(each, Frozen)]  # those see to it themselves
+        return [table for each in owners for table in (each._parameters, each._buffers) if table]
+    return [table for table in (module._parameters, module._buffers) if any(each is None for each in table.values())]
+
+
 class _Program:
     """A graph as a function, and the state of the modules from which it was traced."""
 
@@ -52,11 +60,7 @@ class _Program:
             self.forward = code.globals["forward"]
         states = [vars(each) for each in module.modules()]
         self._state = [*states, *(state["_modules"] for state in states), *(graph.settings if graph else ())]
-        # A graph reads its weights afresh, but for those that it has packed or folded, or has found to be None.
-        is_frozen = isinstance(module, FrozenRewritten)
-        for table in (state[kind] for state in (states if is_frozen else states[:1]) for kind in _WEIGHTS):
-            if table and (is_frozen or any(each is None for each in table.values())):
-                self._state.append(table)
+        self._state += _assumed_weights(module)
         self._no_hooks = [state[name] for state in states[1:] for name in _HOOKS if not state[name]]
         self._snapshot = [table.copy() for table in self._state]
 

@@ -92,9 +92,10 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return self.create_proxy("call_module", path, args, kwargs)
 
     def _hide_state(self, called: nn.Module) -> None:
-        """The call may change it, so code that reads it afterwards has no graph."""
+        """The call may change it, so code that reads it afterwards has no graph. A hook may change any module's."""
         within = set(called.modules())
-        for state in (vars(twin) for module, twin in self._twins if module in within):
+        is_hooked = any(map(has_hooks, within))
+        for state in (vars(twin) for module, twin in self._twins if is_hooked or module in within):
             for name in state.keys() - _BOOKKEEPING:
                 del state[name]
             state["_buffers"] = {}
