@@ -1,4 +1,7 @@
-"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them."""
+"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them.
+
+Pickles name this module, `Rewritten`, `FrozenRewritten` and its `_quantize`.
+"""
 
 import functools
 import weakref
@@ -8,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from fastnorm.torch import _formulas, _fusion, _layouts
+from fastnorm.torch._frozen import Frozen
 from fastnorm.torch._graph import Graph
 from fastnorm.torch._layer import Layer
 from fastnorm.torch._routes import is_plain_call
@@ -30,9 +34,18 @@ def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = N
     if is_frozen:
         _fusion.fuse(graph, quantize)
         _layouts.keep_channels_last(graph)
+        _layouts.lay_sums_out(graph)
         _fusion.call_layers_directly(graph)
     _formulas.use_kernels(graph)
     return graph if graph.gains else None
+
+
+def _assumed_weights(module: nn.Module) -> list[dict[str, Any]]:
+    """A graph reads its weights afresh, but for those that it has packed or folded, or has found to be None."""
+    if isinstance(module, FrozenRewritten):
+        owners = [each for each in module.modules() if not isinstance(each, Frozen)]  # those see to it themselves
+        return [table for each in owners for table in (each._parameters, each._buffers) if table]
+    return [table for table in (module._parameters, module._buffers) if any(each is None for each in table.values())]
 
 
 class _Program:
@@ -46,7 +59,8 @@ class _Program:
             exec(code.src, code.globals)
             self.forward = code.globals["forward"]
         states = [vars(each) for each in module.modules()]
-        self._state = [*states, *(state["_modules"] for state in states)]
+        self._state = [*states, *(state["_modules"] for state in states), *(graph.settings if graph else ())]
+        self._state += _assumed_weights(module)
         self._no_hooks = [state[name] for state in states[1:] for name in _HOOKS if not state[name]]
         self._snapshot = [table.copy() for table in self._state]
 
@@ -68,7 +82,11 @@ def _program_of(module: "Rewritten") -> _Program | None:
             return program
     if len(programs) >= _MOST_PROGRAMS:
         return None
-    programs.append(program := _Program(module))
+    program = _Program(module)
+    # Threads that traced at the same time share one program, or each would pack the weights again.
+    if rival := next(filter(_Program.holds, programs), None):
+        return rival
+    programs.append(program)
     return program
 
 
@@ -89,6 +107,12 @@ class Rewritten(Layer):
 
     def _rewritten_graph(self) -> Graph | None:
         return rewritten_graph(self, is_frozen=False)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        """What `to` has outdated neither keeps its packed weights nor counts towards the limit."""
+        super()._apply(*arguments, **keywords)
+        _programs[self] = [program for program in _programs.get(self, ()) if program.holds()]
+        return self
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
