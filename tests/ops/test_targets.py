@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import targets
-from llvmlite import binding
+from llvmlite import binding, ir
 from ml_dtypes import bfloat16
 
 import fastnorm as fn
@@ -15,7 +15,12 @@ from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import dot_pairs
 from fastnorm._plan import plan, recipes
 from fastnorm._runtime import jit, target
+from fastnorm._simd.control import loop
+from fastnorm._simd.element import FLOAT32
 from fastnorm._simd.function import define_entry
+from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.shuffle import fold
+from fastnorm._simd.value import F32, I64, Value, Var, builder, constant, fma, tracing
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 # The target, LLVM's names for it, a multiplication of whole registers, and its float16 conversion.
@@ -115,6 +120,23 @@ def test_the_generic_target_calls_no_helper_for_float16(assembly):
     text = assembly("map_rows", lambda: fn.silu(ones(3, dtype=np.float16)), target.GENERIC, X86, "x86-64")
     assert "mulps" in text
     assert not re.search(r"hfsf|sfhf|h2f|f2h|fmaf", text)
+
+
+def test_a_masked_load_keeps_its_mask_before_an_operation_with_the_same_mask():
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64, I64, I64]), "accumulate")
+    with tracing(ir.IRBuilder(function.append_basic_block())):
+        address, count, rows = map(Value, function.args)
+        data, total = Pointer.at_address(address, FLOAT32), Var(constant(0, F32, 16))
+        scale, shift = data[0], data[1]
+        for row in loop(rows):
+            span = Span(row * count, 16, count)
+            total += span.keep(fma(data[span], scale, shift))
+        data[0] = fold(total)
+        builder().ret_void()
+    loads = re.findall(r"vmovups\s.*\), %zmm.*", compile_for(str(module), X86, "znver4"))
+    assert loads
+    assert [load for load in loads if "{%k" not in load] == []
 
 
 def test_bfloat16_products_use_the_dot_instruction(assembly):

@@ -13,6 +13,8 @@ from fastnorm._simd.control import cases, loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.shuffle import iota, part
 from fastnorm._simd.value import (
+    F32,
+    F64,
     I8,
     I16,
     I32,
@@ -99,6 +101,18 @@ def finish_streaming(streaming: Int) -> None:
     with when(as_value(streaming) != 0):
         if target.IS_X86 and target.current.name != target.NEON.name:
             call_llvm("x86.sse.sfence", ir.VoidType())
+
+
+def _fenced(loaded: Value) -> Value:
+    """Keep a masked load apart from its use, at the cost of no instruction.
+
+    For AVX-512, LLVM 22 folds the load into an operation with the same mask, and may unfold it again with none.
+    """
+    if loaded.lanes * bits_of(loaded.kind) < 128:
+        return loaded
+    floats = loaded.view(F64 if loaded.kind == F64 else F32)
+    fence = call_llvm(f"arithmetic.fence.{type_suffix(floats.type)}", floats.type, floats.node)
+    return Value(fence).view(loaded.kind)
 
 
 class Pointer:
@@ -203,7 +217,7 @@ class Pointer:
     def _masked_load(self, mask: Value, stored: Any = None) -> Value:
         vector = shaped(stored or self.element.stored, mask.lanes)
         arguments = builder().bitcast(self.node, vector.as_pointer()), I32(1), mask.node, ir.Constant(vector, None)
-        return Value(call_llvm(f"masked.load.{type_suffix(vector)}.p0", vector, *arguments))
+        return _fenced(Value(call_llvm(f"masked.load.{type_suffix(vector)}.p0", vector, *arguments)))
 
     def _load_by_pairs(self, span: Span) -> Value:
         """AVX2 masks no load of 16 bits."""
