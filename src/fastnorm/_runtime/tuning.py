@@ -156,6 +156,7 @@ class Conv:
     SHEET = 384  # positions: enough tiles to spread the cost of fetching their weights
     MOST_PLANES = 16  # of a box: its halo in depth is then small
     SLAB_BYTES = 1 << 20  # beyond this, a slab is read from the shared cache
+    AHEAD = 6 << 10  # bytes of a slab whose input is on its way: enough to cover the latency of memory
     CHUNK = 72  # output channels whose sums stay in the second-level cache
     DEPTH = 192  # terms of one tile's sum: its weights and its patches then share the first-level cache
     REORDERED_TOGETHER = 4  # input channels that share the reading of a tap's entry

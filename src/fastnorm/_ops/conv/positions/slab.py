@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fastnorm._ops.conv.boxes import Box, Boxes, Extent
 from fastnorm._ops.conv.taps import Taps
+from fastnorm._runtime import tuning
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span
@@ -98,11 +99,10 @@ class _Rows(NamedTuple):
     low: Value  # the width slots that lie in the input
     high: Value
     step: Int  # between them, in the input's elements
-    source_ahead: Int  # like the next, to the same place in a later channel, for prefetching
-    sheet_ahead: Int
+    sheet_ahead: Int  # to the same place in the next channel, for prefetching
 
 
-def _fill_sheet(rows: _Rows, source: Pointer, sheet: Pointer, step: int) -> None:
+def _fill_sheet(rows: _Rows, source: Pointer, ahead: Int, sheet: Pointer, step: int) -> None:
     """Right to left, so that a vector that overruns its row is overwritten. A `step` of 0 stands for any."""
     kind, lanes = sheet.element.kind, sheet.element.lanes
     vectors = ceil_div(rows.width, lanes)
@@ -120,7 +120,7 @@ def _fill_sheet(rows: _Rows, source: Pointer, sheet: Pointer, step: int) -> None
             if step:
                 with when(offset != _PADDING, likely=True):
                     start = source + (offset + at * step)
-                    start.prefetch(rows.source_ahead)
+                    start.prefetch(ahead)
                     loaded = join([(start + i * lanes).masked(mask) for i, mask in enumerate(masks)])
                     vector.set((loaded if step == 1 else every_other(loaded)).to(kind))
             target.prefetch(rows.sheet_ahead)
@@ -148,16 +148,20 @@ def fill_slab(
     block = boxes.block
     width, run_size = slab.width, slab.depth.runs * (block.depth + slab.depth.extra) * slab.plane
     step = width.taps.hop * width.stride
+    next_plane = slab.depth.taps.hop * slab.depth.stride - channels * slab.channel_stride
     for height_run in loop(slab.height.runs):
         count = _list_rows(slab, block, box, slab.height.run_shift(height_run), table)
+        # Prefetch whole sheets ahead: in a later channel, or after the last, in the next plane.
+        lead = minimum(ceil_div(tuning.Conv.AHEAD // out.element.size, count * boxes.sample_row), channels)
         for in_input, in_run in _planes(slab, block, box):
             for width_run in loop(width.runs):
                 shift = width.run_shift(width_run)
                 inside = width.inside(shift, box.first.width, box.size.width + boxes.gap)
-                rows = _Rows(table, count, boxes.sample_row, *inside, step, slab.channel_stride, slab.pitch)
+                rows = _Rows(table, count, boxes.sample_row, *inside, step, slab.pitch)
                 source = slab.data + (in_input + (box.first.width * width.taps.hop + shift) * width.stride)
                 sheets = out + ((width_run * slab.height.runs + height_run) * run_size + in_run)
                 for known in switch(select((step == 1) | (step == 2), step, 0), (1, 2, 0)):
                     for channel in loop(channels):
                         plane = source + (first_channel + channel) * slab.channel_stride
-                        _fill_sheet(rows, plane, sheets + channel * slab.pitch, known)
+                        wraps = select(channel + lead < channels, 0, next_plane)
+                        _fill_sheet(rows, plane, lead * slab.channel_stride + wraps, sheets + channel * slab.pitch, known)
