@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from fastnorm._runtime import target
 from fastnorm._runtime.target import CACHE_LINE
-from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.control import blocks, cases, loop
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.memory import Pointer, Span, advance, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
-from fastnorm._simd.value import Int, minimum, select
+from fastnorm._simd.value import Int, Var, minimum, select
 
 
 def panel_vectors() -> int:
@@ -81,24 +81,41 @@ def _copy_rows(rows: Int, columns: Int, source: View, out: Panels) -> None:
             target.column(span.at)[Span(0, lanes)] = row[span]
 
 
+def _starts(source: View, lanes: int, columns: Int | None) -> list[Pointer]:
+    """Of a vector's columns, of which spare lanes repeat the last."""
+    if columns is not None:
+        return [source.at(0, minimum(lane, columns - 1)).data for lane in range(lanes)]
+    address = Var(source.data.address)
+    return [advance(address, source.data.element, source.step) for _ in range(lanes)]
+
+
+def _turn(rows: Int, source: View, columns: Int | None, out: Block) -> None:
+    """Squares of 128 bits are loaded to their places, and transposed there. The last may overlap the one before."""
+    element, wide = source.data.element, out.data.element
+    quad, per_line = quad_lanes(wide.kind), CACHE_LINE // element.size
+    ahead = select(rows <= 4 * per_line, 3, 1) * wide.lanes * source.step
+    for first, count in blocks(0, rows, per_line):
+        for i in (minimum(at, rows - quad) for at in loop(first, first + count, quad)):
+            starts = _starts(source._replace(data=source.data + i), wide.lanes, columns)
+            quads = [start.stored(Span(0, quad)) for start in starts]
+            squares = [element.decode(join(quads[lane::quad])).to(wide.kind) for lane in range(quad)]
+            for row, vector in enumerate(transpose_quads(squares)):
+                out.at(i + row).data[Span(0, wide.lanes)] = vector
+        # Afterwards, or with a power-of-two step these cache lines would evict those above.
+        for start in _starts(source._replace(data=source.data + (first + ahead)), wide.lanes, None):
+            start.prefetch()
+
+
 def _copy_columns(rows: Int, columns: Int, source: View, out: Panels) -> None:
-    """Spare lanes repeat the last column. Squares of 128 bits are loaded to their places, and transposed there."""
     lanes, quad = out.data.element.lanes, quad_lanes(out.data.element.kind)
-    whole = select(source.row_stride == 1, rows & -quad, 0)
-    per_line = CACHE_LINE // source.data.element.size
-    ahead = select(rows <= 4 * per_line, 3, 1) * lanes * source.step
-    for j in loop(0, columns, lanes):
-        starts = [source.at(0, minimum(j + lane, columns - 1)).data for lane in range(lanes)]
-        target = out.column(j)
-        for first, count in blocks(0, whole, per_line):
-            for i in loop(first, first + count, quad):
-                stored = [join([start.stored(Span(i, quad)) for start in starts[lane::quad]]) for lane in range(quad)]
-                squares = [source.data.element.decode(vector).to(out.data.element.kind) for vector in stored]
-                for row, vector in enumerate(transpose_quads(squares)):
-                    target[Span((i + row) * out.row_stride, lanes)] = vector
-            for start in starts:  # afterwards, or with a power-of-two step these cache lines would evict those above
-                start.prefetch(first + ahead)
-        with when(whole < rows):
-            for i in loop(whole, rows):
-                stored_row = from_lanes([start.stored(i * source.row_stride) for start in starts])
-                target[Span(i * out.row_stride, lanes)] = source.data.element.decode(stored_row)
+    for in_squares in cases((source.row_stride == 1) & (rows >= quad)):
+        for j, count in blocks(0, columns, lanes):
+            own, target = source.at(0, j), Block(out.column(j), out.row_stride)
+            if in_squares:
+                for is_whole in cases(count == lanes):
+                    _turn(rows, own, None if is_whole else count, target)
+                continue
+            starts = _starts(own, lanes, count)
+            for i in loop(rows):
+                stored = from_lanes([start.stored(i * source.row_stride) for start in starts])
+                target.at(i).data[Span(0, lanes)] = source.data.element.decode(stored)

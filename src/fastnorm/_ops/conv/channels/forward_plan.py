@@ -116,7 +116,8 @@ class ChannelMethod:
     def _boxes(self, whole: Shape) -> Iterator[Shape]:
         """In squares."""
         depths = list(up_to((1, 4, 8), whole[1])) if self._axes[0].span else [1]
-        for rows, depth in itertools.product(up_to(ConvChannels.ROWS, math.prod(whole)), depths):
+        sizes = ConvChannels.DEPTHWISE_ROWS if self._is_depthwise else ConvChannels.ROWS
+        for rows, depth in itertools.product(up_to(sizes, math.prod(whole)), depths):
             yield box_of(whole, rows, depth, ConvChannels.WIDEST // self._square[3])
 
     def _units(self, whole: Shape, squares: Shape, channels: int) -> int:
