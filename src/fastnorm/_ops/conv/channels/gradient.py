@@ -24,6 +24,8 @@ class FilterGradient(NamedTuple):
     boxes: Boxes
     offsets: Pointer  # of each k of a block, and of a tile more
     taps: Int
+    passes: Int  # over a block's k: one, or one for each tap
+    rows: Pointer  # the offsets of a pass's k from its first
     groups: Int
     small_channels: Int  # like the next, of one group
     large_channels: Int
@@ -54,6 +56,16 @@ def _store(sums: Block, terms: Int, channels: Int, buffer: Pointer, out: Block) 
                 out.at(first + row).data[span] = turned.at(row).data[Span(span.at, lanes)]
 
 
+def _add_box(job: FilterGradient, sizes: Product, a: Patches, b: Matrix, sums: Block, has_sums: Value) -> None:
+    most = tuning.ConvChannels.GRADIENT_DEPTH
+    for first, count in blocks(0, sizes.depth, ceil_div(sizes.depth, ceil_div(sizes.depth, most))):
+        for tap in loop(job.passes):
+            patches = Patches(a.data + job.offsets[tap], a.rows, a.offsets + first)
+            own = Block(sums.at(tap).data, job.passes * sums.row_stride)
+            so_far = own._replace(data=own.data.only_if(has_sums | (first > 0)))
+            multiply_patches(sizes._replace(depth=count), patches, b.at(first), own, so_far, job.is_depthwise, most)
+
+
 def correlate_pixels(job: FilterGradient, start: Value, stop: Value, *scratch: Pointer) -> None:
     small_slab, large_slab, positions, buffer, turned = scratch
     sums, width = Block(buffer, padded(job.small_block, buffer.element)), panel_width(buffer.element)
@@ -75,11 +87,13 @@ def correlate_pixels(job: FilterGradient, start: Value, stop: Value, *scratch: P
                 width,
             )
             small = pixels_of(job.small._replace(pitches=pitches), box, small_at, smalls, small_slab)
-            patches = Patches(pixels_of(job.large, box, *large_at, large_slab), job.offsets, positions)
+            large = pixels_of(job.large, box, *large_at, large_slab)
             depth = list_rows(box.size, job.large.pitches, [axis.taps for axis in job.large.axes], positions)
-            so_far = sums._replace(data=buffer.only_if(index > part * job.part))
-            sizes, right = Product(larges * job.taps, smalls, depth), Matrix(small, job.small.panel_stride)
-            multiply_patches(sizes, patches, right, sums, so_far, job.is_depthwise, tuning.ConvChannels.GRADIENT_DEPTH)
+            sizes, right = (
+                Product(larges * job.taps // job.passes, smalls, depth),
+                Matrix(small, job.small.panel_stride),
+            )
+            _add_box(job, sizes, Patches(large, job.rows, positions), right, sums, index > part * job.part)
         out = Block(job.out, job.large_channels * job.taps)
         channel = part * job.groups * job.small_channels + small_at
         _store(sums, larges * job.taps, smalls, turned, out.at(channel, first_large * job.taps))

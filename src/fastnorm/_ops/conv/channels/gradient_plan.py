@@ -64,12 +64,17 @@ def correlate_by_channels(
     patches = pixels_job(large, axes, block, small_block if is_depthwise else large_block, wide, in_place=False)
     panels = pixels_job(small, [Reach(1, size) for size in whole[1:]], block, width, wide, in_place=False)
     panel_stride = padded(positions * width, wide)
+    offsets = offsets_of(plan, axes, large_block, patches.pitches).data
+    # A tile of one tap's channels reads one cache line at each position, where one of several taps would read several.
+    by_tap = large_block >= wide.lanes
     job = FilterGradient(
         small=panels._replace(panel_stride=panel_stride, size=small_block // width * panel_stride),
         large=patches,
         boxes=boxes,
-        offsets=offsets_of(plan, axes, large_block, patches.pitches).data,
+        offsets=offsets,
         taps=taps,
+        passes=taps if by_tap else 1,
+        rows=offsets_of(plan, [Reach(1, 1)] * 3, large_block, patches.pitches).data if by_tap else offsets,
         groups=groups,
         small_channels=smalls,
         large_channels=larges,

@@ -164,4 +164,6 @@ def fill_slab(
                     for channel in loop(channels):
                         plane = source + (first_channel + channel) * slab.channel_stride
                         wraps = select(channel + lead < channels, 0, next_plane)
-                        _fill_sheet(rows, plane, lead * slab.channel_stride + wraps, sheets + channel * slab.pitch, known)
+                        _fill_sheet(
+                            rows, plane, lead * slab.channel_stride + wraps, sheets + channel * slab.pitch, known
+                        )
