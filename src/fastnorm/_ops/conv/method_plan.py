@@ -19,6 +19,7 @@ from fastnorm._ops.conv.taps_plan import Reach, Window, tap_count
 from fastnorm._plan.blocks import cheapest
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan
+from fastnorm._plan.size import smaller
 from fastnorm._runtime import tuning
 from fastnorm._runtime.tuning import ConvChannels
 from fastnorm._simd.element import Element
@@ -75,4 +76,5 @@ def _suits_channels(small: Operand, large: Operand, windows: Sequence[Window], g
     if not has_channels_last(large):
         by_channels += 2 * ConvChannels.TURN * math.prod(window.stride for window in windows)
     percent = 2 * tuning.Conv.DOT_PERCENT if has_channels_last(large) else tuning.Conv.DOT_PERCENT
-    return 100 * by_channels <= percent * smalls * tap_count(axes)
+    copies = axes[0].hop * axes[1].hop * axes[2].number * smaller(axes[2].hop, 2)  # a stride loads twice the vectors
+    return 100 * by_channels <= percent * smalls * tap_count(axes) + 200 * tuning.Conv.COPY * copies

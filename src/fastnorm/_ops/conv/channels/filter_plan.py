@@ -15,6 +15,7 @@ from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, Output
 from fastnorm._runtime.tuning import ConvChannels
 from fastnorm._simd.element import Element
+from fastnorm._simd.shuffle import quad_lanes
 from fastnorm._simd.value import ceil_div, round_up
 
 
@@ -52,12 +53,21 @@ def _size(matrices: Operand, layout: FilterLayout) -> int:
     return groups * round_up(out_channels, panel_width(layout.element)) * per_column
 
 
+def _runs(matrices: Operand, layout: FilterLayout) -> tuple[int, int]:
+    """The input channels whose k are contiguous in the weight, and the step from one k to the next."""
+    if layout.periods != (1, 1, 1):
+        return 0, 0
+    if matrices.step(2) == 1:
+        return ConvChannels.FILTER_BLOCK, 1
+    step = matrices.step(3)
+    return (1, step) if step in (1, -1) and math.prod(matrices.shape[3:]) >= quad_lanes(layout.element.kind) else (0, 0)
+
+
 def _pack(plan: Plan, matrices: Operand, layout: FilterLayout, out: Operand) -> None:
     (groups, out_channels, in_channels, *kernel), strides = matrices.shape, matrices.strides
     axes = tuple(Reach(size, 1, phases=period).taps for size, period in zip(kernel, layout.periods, strict=True))
-    is_flat = int(layout.periods == (1, 1, 1) and matrices.step(2) == 1)
-    channels = out_channels, in_channels, ConvChannels.FILTER_BLOCK
-    job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, *channels, is_flat, out.data)
+    channels, runs = (out_channels, in_channels, ConvChannels.FILTER_BLOCK), _runs(matrices, layout)
+    job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, *channels, *runs, out.data)
     panels = groups * ceil_div(out_channels, panel_width(out.element))
     plan.run(pack_panels, job, panels * ceil_div(in_channels, job.block), out.size)
 

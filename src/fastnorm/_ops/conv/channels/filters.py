@@ -11,11 +11,11 @@ from fastnorm._ops.conv.channels.pixels import Strides, each_tap
 from fastnorm._ops.conv.channels.squares import each_form, transform_square
 from fastnorm._ops.conv.minimal_filters import F4
 from fastnorm._ops.conv.taps import Taps
-from fastnorm._simd.control import cases, loop, when
+from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, Span, advance
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import F64, Int, Value, Var, ceil_div, minimum
+from fastnorm._simd.value import F64, Int, Value, Var, ceil_div, minimum, select
 
 
 class Packing(NamedTuple):
@@ -26,7 +26,8 @@ class Packing(NamedTuple):
     out_channels: Int  # like the next, of one group
     in_channels: Int
     block: Int  # input channels of a unit
-    is_flat: Int  # k is contiguous in the weight
+    run: Int  # input channels whose k are contiguous in the weight; 0 if not even those of one are
+    step: Int  # from one such k to the next: 1 or -1
     out: Pointer  # (group, panel, k, output channel)
 
 
@@ -47,10 +48,13 @@ def pack_panels(job: Packing, start: Value, stop: Value) -> None:
             for _, k, k_stride in each_tap(job.axes, job.in_channels):
                 for channel in loop(first, first + channels):
                     fill(out + (k + channel * k_stride) * width, width)
-        for is_flat in cases(job.is_flat != 0):
-            if is_flat:
-                rows = Panels(out + first * taps * width, width, 0)
-                pack(channels * taps, columns, View(source, 1, job.strides.samples), rows)
+        for in_runs in cases(job.run != 0):
+            if in_runs:
+                for channel, count in blocks(0, channels, job.run):
+                    lowest = select(job.step < 0, count * taps - 1, 0)  # the k that lies first in memory
+                    weights = View(source + (channel * job.strides.channels - lowest), 1, job.strides.samples)
+                    rows = Panels(out + ((first + channel) * taps + lowest) * width, job.step * width, 0)
+                    pack(count * taps, columns, weights, rows)
                 continue
             for tap, k, k_stride in each_tap(job.axes, job.in_channels):
                 weights = View(source + job.strides.offset((0, *tap)), job.strides.channels, job.strides.samples)
