@@ -178,8 +178,8 @@ class Conv:
 class ConvChannels:
     """Convolutions with vectors along the channels."""
 
-    ROWS = 24, 48, 96, 192  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
-    DEPTHWISE_ROWS = *ROWS, 384, 768  # with so few products, copying the halo is much of the time
+    ROWS = 25, 50, 100, 200  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
+    DEPTHWISE_ROWS = *ROWS, 400, 800  # with so few products, copying the halo is much of the time
     WIDEST = 64  # of a box with several rows, whose halo is then small on every side
     SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
     SLAB_WEIGHT = max(1, 2 * Conv.SLAB_BYTES // L2_BYTES)  # a slab of pixels is read again for every chunk
