@@ -192,7 +192,7 @@ class ConvChannels:
     # In cycles for a vector: copying it, transposing it, the epilogue, and one component of each transform.
     COPY, TURN, WRITE, TRANSFORM_IN, TRANSFORM_OUT, TRANSFORM_FILTER = 3, 7, 3, 4, 3, 8
     ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
-    FILTER_BLOCK = 32  # input channels that a unit packs, so that a narrow filter still occupies a large team
+    PACKED_TERMS, TRANSFORMED_TERMS = 128, 4  # of a unit's panel, so that a narrow filter still occupies a large team
     FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with
     STRAGGLE_PERCENT = 20  # of somebody's last unit, which the team waits for
     USUAL_BATCH = 4  # over which a filter's preparation is spread, since the method must not depend on the real one

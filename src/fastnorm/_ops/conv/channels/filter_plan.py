@@ -58,7 +58,7 @@ def _runs(matrices: Operand, layout: FilterLayout) -> tuple[int, int]:
     if layout.periods != (1, 1, 1):
         return 0, 0
     if matrices.step(2) == 1:
-        return ConvChannels.FILTER_BLOCK, 1
+        return matrices.shape[2], 1
     step = matrices.step(3)
     return (1, step) if step in (1, -1) and math.prod(matrices.shape[3:]) >= quad_lanes(layout.element.kind) else (0, 0)
 
@@ -66,7 +66,8 @@ def _runs(matrices: Operand, layout: FilterLayout) -> tuple[int, int]:
 def _pack(plan: Plan, matrices: Operand, layout: FilterLayout, out: Operand) -> None:
     (groups, out_channels, in_channels, *kernel), strides = matrices.shape, matrices.strides
     axes = tuple(Reach(size, 1, phases=period).taps for size, period in zip(kernel, layout.periods, strict=True))
-    channels, runs = (out_channels, in_channels, ConvChannels.FILTER_BLOCK), _runs(matrices, layout)
+    block = ceil_div(ConvChannels.PACKED_TERMS, math.prod(kernel))
+    channels, runs = (out_channels, in_channels, block), _runs(matrices, layout)
     job = Packing(matrices.data, strides[0], Strides(*strides[1:]), axes, *channels, *runs, out.data)
     panels = groups * ceil_div(out_channels, panel_width(out.element))
     plan.run(pack_panels, job, panels * ceil_div(in_channels, job.block), out.size)
@@ -76,7 +77,7 @@ def _transform(plan: Plan, matrices: Operand, layout: FilterLayout, panels: Oper
     (groups, out_channels, *terms), (high, wide) = matrices.shape, FORMS[layout.form]
     group_panels = ceil_div(out_channels, panel_width(out.element))
     each = math.prod(terms) // (high.taps_used * wide.taps_used)
-    job = Transforming(panels.data, layout.form, group_panels, each, ConvChannels.FILTER_BLOCK, out.data)
+    job = Transforming(panels.data, layout.form, group_panels, each, ConvChannels.TRANSFORMED_TERMS, out.data)
     plan.run(transform_panels, job, groups * group_panels * ceil_div(each, job.block), out.size)
 
 

@@ -60,6 +60,7 @@ def correlate_by_channels(
     team = plan.team(units(smalls, larges) * unit_cycles(smalls, larges))
     small_blocks = [even_block(smalls, larger(width, ConvChannels.MOST_COLUMNS >> power), width) for power in range(3)]
     large_blocks = [even_block(larges, 8 << power, smaller(larges, wide.lanes)) for power in range(7)]
+    large_blocks += [even_block(larges, 1 << power) for power in range(4)]  # for a team that has too few units
     small_block, large_block = cheapest((cost(each), each) for each in itertools.product(small_blocks, large_blocks))
     patches = pixels_job(large, axes, block, small_block if is_depthwise else large_block, wide, in_place=False)
     panels = pixels_job(small, [Reach(1, size) for size in whole[1:]], block, width, wide, in_place=False)
