@@ -79,6 +79,22 @@ def test_all_options_together(rng, force, kind, dtype, form):
     assert bool(served) == (form is not POSITIONS)
 
 
+@each_direction
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (4, 2)])
+def test_a_large_team_cuts_the_channels_finer_and_keeps_the_bits(rng, force, kind, kernel, stride):
+    force(DIRECT)
+    name, options = f"{kind}3d_backward", {"stride": stride, "padding": kernel // 3}
+    x, weight = normal(rng, (2, 35, 8, 10, 12), f32), normal(rng, weight_shape(kind, 35, 67, 1, [kernel] * 3), f32)
+    dy = normal(rng, getattr(fn, f"{kind}3d")(x, weight, **options).shape, f32)
+    results = []
+    for threads in 1, 64:
+        with fn.num_threads(threads):
+            results.append(getattr(fn, name)(dy, x, weight, **options))
+    for alone, shared, exact in zip(*results, getattr(ref, name)(dy, x, weight, **options), strict=True):
+        assert_array_equal(shared, alone)
+        np.testing.assert_allclose(alone, exact, atol=1e-5 * np.abs(exact).max())
+
+
 SQUARES = [  # x's shape, output channels, kernel, options
     ((2, 16, 9, 13), 21, (3, 3), {"padding": 1}),
     ((1, 70, 1, 2), 150, (3, 3), {"padding": 1}),
