@@ -71,7 +71,7 @@ def _copy(model: _Model) -> _Model:
     held = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
     copies = {id(each): each.detach().clone() for each in held if not each.is_leaf}
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
-        copies[id(buffer)] = type(buffer)(device=buffer.device, dtype=buffer.dtype)
+        copies[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
     return copy.deepcopy(model, copies)
 
 
