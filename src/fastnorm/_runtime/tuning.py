@@ -191,6 +191,7 @@ class ConvChannels:
     GRADIENT_POSITIONS = 256  # of a box, to spread the cost of loading and storing the sums
     # In cycles for a vector: copying it, transposing it, the epilogue, and one component of each transform.
     COPY, TURN, WRITE, TRANSFORM_IN, TRANSFORM_OUT, TRANSFORM_FILTER = 3, 7, 3, 4, 3, 8
+    SEAM = 16  # cycles for a pixel whose channels two units write, and so share a cache line of
     ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
     PACKED_TERMS, TRANSFORMED_TERMS = 128, 4  # of a unit's panel, so that a narrow filter still occupies a large team
     FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with

@@ -103,8 +103,11 @@ class ChannelMethod:
             * product_cycles(rows, channels, ceil_div(self._terms, phases), wide, tuning.Gemm.DEPTH)
         )
         cycles += self._filter_bytes(channels) // ConvChannels.FILTER_BYTES_PER_CYCLE
-        write = ConvChannels.WRITE + (0 if self._problem.out.strides[1] == 1 else ConvChannels.TURN)
-        cycles += math.prod(block) * phases * vectors * write
+        if self._problem.out.strides[1] == 1:
+            write = vectors * ConvChannels.WRITE + (channels < self._out_channels) * ConvChannels.SEAM
+        else:
+            write = vectors * (ConvChannels.WRITE + ConvChannels.TURN)
+        cycles += math.prod(block) * phases * write
         if not self._form:
             return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size * ConvChannels.SLAB_WEIGHT)
         transformed = self._components * math.prod(extents(self._left, squares)) * ceil_div(inputs, wide.lanes)
