@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from fastnorm._simd.value import I64, Bool, Int, Value, Var, as_value, builder, minimum
+from fastnorm._simd.value import I64, Bool, Int, Value, Var, as_value, builder, ceil_div, maximum, minimum
 
 
 def _keep_rolled(back_edge: Any) -> None:
@@ -48,6 +48,11 @@ def blocks(start: Int, stop: Int, size: Int) -> Iterator[tuple[Value, Value]]:
     """The first index and the length of each block; the last may be short."""
     for first in loop(start, stop, size):
         yield first, minimum(stop - first, size)
+
+
+def even_blocks(count: Int, most: int) -> Iterator[tuple[Value, Value]]:
+    """The fewest `blocks` of about one size, none over `most`."""
+    return blocks(0, count, ceil_div(count, maximum(ceil_div(count, most), 1)))
 
 
 @contextlib.contextmanager

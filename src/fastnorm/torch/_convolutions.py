@@ -64,13 +64,14 @@ class Geometry(NamedTuple):
 
     def in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (transposed, rank), keywords = self.kind, self.keywords()
-        if self.before != self.after and transposed:  # its padding crops the result
-            y = IN_PYTORCH[True][rank](x, weight, None, **keywords | {"padding": 0})
-            y = F.pad(y, [-side for pair in keywords["padding"][::-1] for side in pair])
-            return y if bias is None else y + bias.view(-1, *[1] * len(self.stride))
-        if self.before != self.after:
-            x, keywords["padding"] = F.pad(x, [side for pair in keywords["padding"][::-1] for side in pair]), 0
-        return IN_PYTORCH[transposed][rank](x, weight, bias, **keywords)
+        convolve = IN_PYTORCH[transposed][rank]
+        if self.before == self.after:
+            return convolve(x, weight, bias, **keywords)
+        sides = [side for pair in keywords.pop("padding")[::-1] for side in pair]
+        if not transposed:
+            return convolve(F.pad(x, sides), weight, bias, **keywords)
+        y = F.pad(convolve(x, weight, None, **keywords), [-side for side in sides])  # its padding crops the result
+        return y if bias is None else y + bias.view(-1, *[1] * len(self.stride))
 
 
 def geometry_of(

@@ -15,7 +15,6 @@ from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer,
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
 from fastnorm._ops.conv.taps import Taps, Terms
 from fastnorm._ops.gemm import tile
-from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
@@ -114,7 +113,7 @@ def _sum_directly(job: Convolution, chunk: _Chunk, leaders: Sequence[Value], scr
         Patches(chunk.pixels, scratch.rows, job.offsets + k),
         Product(chunk.room.volume, chunk.channels, depth),
     )
-    multiply_patches(sizes, patches, weights, sums, Block(scratch.bias, 0), job.is_depthwise, tuning.Gemm.DEPTH, then)
+    multiply_patches(sizes, patches, weights, sums, Block(scratch.bias, 0), job.is_depthwise, then)
 
 
 def _write(job: Convolution, chunk: _Chunk, phases: Sequence[Int], scratch: _Scratch) -> None:
@@ -158,7 +157,7 @@ def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> Valu
         then = select(index + 1 < winograd.components, columns, job.chunk - index * columns) * winograd.terms
         patches = Patches(scratch.inputs + index * winograd.component, scratch.rows, winograd.offsets)
         out, nothing = products.at(0, index * job.product_stride), Block(Pointer.null(wide), 0)
-        multiply_patches(sizes, patches, weights, out, nothing, False, tuning.Gemm.DEPTH, then)
+        multiply_patches(sizes, patches, weights, out, nothing, False, then)
     sums = Block(scratch.sums, job.row_stride)
     transform_outputs(
         winograd.form, squares, chunk.channels, products, job.product_stride, scratch.bias, sums, scratch.spill

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.conv.boxes import Boxes
 from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixels_of, row_table
-from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
+from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_block
 from fastnorm._ops.gemm import tile
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import blocks, loop
+from fastnorm._simd.control import blocks, even_blocks, loop
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.value import Int, Value, ceil_div, minimum, round_up, unravel
@@ -57,13 +57,12 @@ def _store(sums: Block, terms: Int, channels: Int, buffer: Pointer, out: Block) 
 
 
 def _add_box(job: FilterGradient, sizes: Product, a: Patches, b: Matrix, sums: Block, has_sums: Value) -> None:
-    most = tuning.ConvChannels.GRADIENT_DEPTH
-    for first, count in blocks(0, sizes.depth, ceil_div(sizes.depth, ceil_div(sizes.depth, most))):
+    for first, count in even_blocks(sizes.depth, tuning.ConvChannels.GRADIENT_DEPTH):
         for tap in loop(job.passes):
             patches = Patches(a.data + job.offsets[tap], a.rows, a.offsets + first)
             own = Block(sums.at(tap).data, job.passes * sums.row_stride)
             so_far = own._replace(data=own.data.only_if(has_sums | (first > 0)))
-            multiply_patches(sizes._replace(depth=count), patches, b.at(first), own, so_far, job.is_depthwise, most)
+            multiply_block(sizes._replace(depth=count), patches, b.at(first), own, so_far, job.is_depthwise)
 
 
 def correlate_pixels(job: FilterGradient, start: Value, stop: Value, *scratch: Pointer) -> None:

@@ -67,7 +67,7 @@ def correlate_by_channels(
     panel_stride = padded(positions * width, wide)
     offsets = offsets_of(plan, axes, large_block, patches.pitches).data
     # A tile of one tap's channels reads one cache line at each position, where one of several taps would read several.
-    by_tap = large_block >= wide.lanes
+    by_tap = taps > 1 and large_block >= wide.lanes
     job = FilterGradient(
         small=panels._replace(panel_stride=panel_stride, size=small_block // width * panel_stride),
         large=patches,

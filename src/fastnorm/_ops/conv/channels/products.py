@@ -6,10 +6,10 @@ from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import blocks, loop, when
+from fastnorm._simd.control import even_blocks, loop, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span
-from fastnorm._simd.value import Int, Var, ceil_div, constant, fma, maximum, minimum, select
+from fastnorm._simd.value import Int, Var, constant, fma, maximum, minimum, select
 
 
 class Patches(NamedTuple):
@@ -58,17 +58,25 @@ def _multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: 
                 c.at(i + index, j).data[span] = total
 
 
-def multiply_patches(
-    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, most_depth: int, then: Int = 0
+def multiply_block(
+    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, next_block: Int = 0
 ) -> None:
-    """c = a @ b + addend, where c has room for whole tiles. Meanwhile, fetch the b that starts `then` further on."""
+    """c = a @ b + addend, where c has room for whole tiles, for a depth that the caches hold."""
+    if is_lanewise:
+        _multiply_lanewise(sizes, a, b, c, addend)
+        return
+    width = panel_width(c.data.element)
+    right = Right(b.data, width, b.panel_stride, tuning.Gemm.ROWS_AHEAD * width, next_block, padded=True)
+    tile.multiply(*sizes, Left(a.data, 0, 0, (a.rows, a.offsets)), right, c, addend)
+
+
+def multiply_patches(
+    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, then: Int
+) -> None:
+    """The same for any depth. Meanwhile, fetch the b that starts `then` further on."""
     width, depth = panel_width(c.data.element), maximum(sizes.depth, 1)
-    for k, count in blocks(0, depth, ceil_div(depth, ceil_div(depth, most_depth))):
+    for k, count in even_blocks(depth, tuning.Gemm.DEPTH):
         block, left = sizes._replace(depth=minimum(count, sizes.depth)), a._replace(offsets=a.offsets + k)
         so_far = Block(addend.data.where(k == 0, c.data), select(k == 0, addend.row_stride, c.row_stride))
-        if is_lanewise:
-            _multiply_lanewise(block, left, b.at(k), c, so_far)
-            continue
         next_block = select(then == 0, 0, select(k + count < depth, count * width, then - k * width))
-        right = Right(b.at(k).data, width, b.panel_stride, tuning.Gemm.ROWS_AHEAD * width, next_block, padded=True)
-        tile.multiply(*block, Left(left.data, 0, 0, (left.rows, left.offsets)), right, c, so_far)
+        multiply_block(block, left, b.at(k), c, so_far, is_lanewise, next_block)

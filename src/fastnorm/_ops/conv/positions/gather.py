@@ -19,11 +19,11 @@ from fastnorm._ops.conv.taps import Terms
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import blocks, loop, when
+from fastnorm._simd.control import blocks, even_blocks, loop, when
 from fastnorm._simd.element import INDEX
 from fastnorm._simd.memory import Pointer, padded
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import Int, Value, ceil_div, maximum, minimum, select, unravel
+from fastnorm._simd.value import Int, Value, ceil_div, minimum, select, unravel
 
 
 class Reorder(NamedTuple):
@@ -92,7 +92,7 @@ def sum_terms(
     with when(terms == 0):
         fill(sums.data, rows * sums.row_stride)
     width = panel_width(patches.element)
-    for k, count in blocks(0, terms, ceil_div(terms, maximum(ceil_div(terms, tuning.Conv.DEPTH), 1))):
+    for k, count in even_blocks(terms, tuning.Conv.DEPTH):
         right, addend = (
             Right(patches, 0, width, offsets=offsets + k, padded=True),
             Block(sums.data.only_if(k != 0), sums[1]),
