@@ -45,7 +45,7 @@ from fastnorm.torch._convolutions import (
 from fastnorm.torch._dropout import Dropout, dropout
 from fastnorm.torch._linear import Linear, linear
 from fastnorm.torch._loss import CrossEntropyLoss, cross_entropy
-from fastnorm.torch._models import convert, optimize, report
+from fastnorm.torch._models import convert, optimize
 from fastnorm.torch._norms import DeepNorm, LayerNorm, RMSNorm, layer_norm, rms_norm
 from fastnorm.torch._pooling import (
     AvgPool1d,
@@ -61,6 +61,7 @@ from fastnorm.torch._pooling import (
     max_pool2d,
     max_pool3d,
 )
+from fastnorm.torch._report import report
 from fastnorm.torch._transformer import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
 
 __all__ = [

@@ -1,6 +1,5 @@
-"""Putting a whole model on the kernels, and saying what became of each layer."""
+"""Putting a whole model on the kernels."""
 
-import collections
 import copy
 from typing import Any, TypeVar
 
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 
 import fastnorm
 from fastnorm.torch._frozen import Frozen, FrozenAttention, FrozenConv, FrozenConvTranspose, FrozenLinear
-from fastnorm.torch._huggingface import AttentionConfig, asks_the_registry, redirect_attention
-from fastnorm.torch._layer import Layer, is_ours, mixed, original_class
+from fastnorm.torch._huggingface import asks_the_registry, redirect_attention
+from fastnorm.torch._layer import Layer, mixed, original_class
 from fastnorm.torch._rewritten import FrozenRewritten, Rewritten, rewritten_graph
 from fastnorm.torch._standard import OURS, objection, torch_class
 
@@ -24,7 +23,7 @@ _FROZEN: dict[type, type[Frozen]] = {
 }
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
@@ -56,7 +55,7 @@ def convert(model: _Model) -> _Model:
     torch.nn.Module
         The same model.
     """
-    _check_model(model)
+    check_model(model)
     for module in model.modules():
         _convert_layer(module)
         graph = None if isinstance(module, Layer) else rewritten_graph(module, is_frozen=False)
@@ -114,7 +113,7 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
     torch.nn.Module
         In evaluation mode, with the model's methods and attributes. It takes any batch size and length.
     """
-    _check_model(model)
+    check_model(model)
     fastnorm.pack_weight([[0.0]], quantize=quantize)  # refuses an unknown format
     with torch.inference_mode(False), torch.no_grad():
         frozen = _copy(model)
@@ -126,50 +125,3 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
         for module in frozen.modules():
             _rewrite_frozen(module, quantize)
     return frozen
-
-
-def _outcome(module: Any) -> tuple[str, str] | None:
-    """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
-    if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
-        return "replaced", ", ".join(dict.fromkeys(graph.gains))
-    if isinstance(config := vars(module).get("config"), AttentionConfig):
-        if (chosen := config._attn_implementation) != "fastnorm":
-            return "left", f"its attention implementation is {chosen!r}, not 'sdpa'"
-        return "replaced", "attention"
-    if torch_class(module) in OURS and (reason := objection(module)):
-        return "left", reason
-    if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
-        return "left", f"it is on {min(devices)}"
-    if isinstance(module, Frozen):
-        quantize = module._packed.weight.quantize if isinstance(module, FrozenLinear) else None
-        return "replaced", f"packed as {quantize}" if quantize else "packed"
-    if is_ours(type(module)) or type(module).__module__ == "fastnorm.torch":
-        return "replaced", "on the kernels"
-    if torch_class(module) in OURS:
-        return "left", "it has not been converted"
-    return None if module._modules else ("left", "fastnorm has no faster kernel for it")
-
-
-def report(model: nn.Module) -> str:
-    """Say which modules `convert` or `optimize` replaced, and which they left on PyTorch, with the reason.
-
-    Parameters
-    ----------
-    model : torch.nn.Module
-        What either function returned.
-
-    Returns
-    -------
-    str
-        A line for each class and outcome, with the number of such modules and the names of the first few.
-    """
-    _check_model(model)
-    names = collections.defaultdict(list)
-    for name, module in model.named_modules():
-        if outcome := _outcome(module):
-            names[*outcome, type(module).__name__].append(name or "the model")
-    ordered = sorted(names.items(), key=lambda item: item[0][0] == "left")
-    return "\n".join(
-        f"{verdict:8} {len(paths):3} x {kind}: {reason} ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)})"
-        for (verdict, reason, kind), paths in ordered
-    )

@@ -1,0 +1,60 @@
+"""Saying what became of each layer of a model."""
+
+import collections
+from typing import Any
+
+from torch import nn
+
+from fastnorm.torch._frozen import Frozen, FrozenLinear
+from fastnorm.torch._huggingface import AttentionConfig
+from fastnorm.torch._layer import is_ours
+from fastnorm.torch._models import check_model
+from fastnorm.torch._rewritten import Rewritten
+from fastnorm.torch._standard import OURS, objection, torch_class
+
+
+def _outcome(module: Any) -> tuple[str, str] | None:
+    """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
+    if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
+        return "replaced", ", ".join(dict.fromkeys(graph.gains))
+    if isinstance(config := vars(module).get("config"), AttentionConfig):
+        if (chosen := config._attn_implementation) != "fastnorm":
+            return "left", f"its attention implementation is {chosen!r}, not 'sdpa'"
+        return "replaced", "attention"
+    if torch_class(module) in OURS and (reason := objection(module)):
+        return "left", reason
+    if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
+        return "left", f"it is on {min(devices)}"
+    if isinstance(module, Frozen):
+        quantize = module._packed.weight.quantize if isinstance(module, FrozenLinear) else None
+        return "replaced", f"packed as {quantize}" if quantize else "packed"
+    if is_ours(type(module)) or type(module).__module__ == "fastnorm.torch":
+        return "replaced", "on the kernels"
+    if torch_class(module) in OURS:
+        return "left", "it has not been converted"
+    return None if module._modules else ("left", "fastnorm has no faster kernel for it")
+
+
+def report(model: nn.Module) -> str:
+    """Say which modules `convert` or `optimize` replaced, and which they left on PyTorch, with the reason.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        What either function returned.
+
+    Returns
+    -------
+    str
+        A line for each class and outcome, with the number of such modules and the names of the first few.
+    """
+    check_model(model)
+    names = collections.defaultdict(list)
+    for name, module in model.named_modules():
+        if outcome := _outcome(module):
+            names[*outcome, type(module).__name__].append(name or "the model")
+    ordered = sorted(names.items(), key=lambda item: item[0][0] == "left")
+    return "\n".join(
+        f"{verdict:8} {len(paths):3} x {kind}: {reason} ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)})"
+        for (verdict, reason, kind), paths in ordered
+    )
