@@ -12,7 +12,9 @@ from support import assert_close, assert_exact, bf16, each_dtype, f32, f64, inte
 import fastnorm as fn
 from fastnorm import reference as ref
 
-SAMPLE = Path(__file__).with_name("packed_filter_format_1.pickle")
+
+def sample(number):
+    return Path(__file__).with_name(f"packed_filter_format_{number}.pickle").read_bytes()
 
 
 def last(array):
@@ -77,13 +79,15 @@ def test_another_meaning_is_refused(call, culprit):
         call(np.ones((1, 4, 3, 3)), np.ones((4, 4, 1, 1)))
 
 
-def test_format_1_opens_and_is_still_written():
-    packed = pickle.loads(SAMPLE.read_bytes())
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_stored_sample_opens_and_is_written_as_format_2(number):
+    packed = pickle.loads(sample(number))
     weight = np.arange(-12, 12).reshape(4, 1, 2, 3).astype(bf16)
     assert_array_equal(packed.unpack(), weight, strict=True)
     x = np.ones((4, 2, 2), f32)
     assert_exact(fn.conv_transpose2d(x, packed, groups=2), ref.conv_transpose2d(x, weight, groups=2), f32)
-    assert packed.__getstate__() == (1, "bfloat16", (4, 1, 2, 3), weight.view("<u2").tobytes(), 2, True)
+    assert packed.__getstate__()[:6] == (2, "bfloat16", (4, 1, 2, 3), weight.view("<u2").tobytes(), 2, True)
+    assert pickle.dumps(packed, 4) == sample(2)
     assert b"fastnorm._" not in pickle.dumps(packed)
 
 
@@ -91,7 +95,7 @@ def test_format_1_opens_and_is_still_written():
     ("index", "value"), [(0, 2), (1, "int32"), (2, (4, 2)), (2, (4, 2, 2)), (3, b""), (4, 3), (4, "2"), (5, 1)]
 )
 def test_a_damaged_pickle_is_refused(index, value):
-    state = list(fn.pack_filter(np.ones((4, 2, 1), f32)).__getstate__())
+    state = [1, *fn.pack_filter(np.ones((4, 2, 1), f32)).__getstate__()[1:6]]  # the format without a checksum
     state[index] = value
     with pytest.raises(ValueError, match="expected"):
         fn.PackedFilter.__new__(fn.PackedFilter).__setstate__(tuple(state))

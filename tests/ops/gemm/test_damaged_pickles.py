@@ -1,4 +1,4 @@
-"""A `PackedWeight` loads only from a state that one could have written."""
+"""A packed weight loads only from a state that one could have written."""
 
 import pickle
 
@@ -40,9 +40,39 @@ def test_a_sound_state_loads():
         ((2, "q4_0", (10**9, 10**9), ROWS), "data"),
         ((2, "int8", (2, 3)), "3 items"),
         ((1, "int8", (2, 3), ROWS), "type"),
-        ((3, "anything"), "newer"),
+        ((99, "anything"), "newer"),
     ],
 )
 def test_a_damaged_state_is_refused(state, named):
     with pytest.raises(ValueError, match=named):
         load(state)
+
+
+def one_change(item):
+    """Values that a flipped bit could leave in place of an item."""
+    if isinstance(item, bytes):
+        return [item[:at] + bytes([item[at] ^ 1 << at % 8]) + item[at + 1 :] for at in range(len(item))]
+    if isinstance(item, tuple):
+        return [item[::-1]]
+    if isinstance(item, str):
+        return ["bfloat16" if item == "float16" else "float16"]
+    return [not item] if isinstance(item, bool) else [item ^ 1, item ^ 2, item ^ 3, item ^ 6]
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        fn.pack_weight,
+        lambda weight: fn.pack_weight(weight, quantize="int8"),
+        lambda weight: fn.pack_weight(weight, quantize="q4_0"),
+        lambda weight: fn.pack_filter(weight.reshape(2, 3, 4)),
+    ],
+    ids=["float", "int8", "q4_0", "filter"],
+)
+def test_a_change_to_any_item_is_refused(pack):
+    packed = pack(np.arange(24, dtype=np.float16).reshape(2, 12))
+    state = packed.__getstate__()
+    for index, item in enumerate(state):
+        for changed in one_change(item):
+            with pytest.raises(ValueError, match=r"damaged|newer"):
+                object.__new__(type(packed)).__setstate__((*state[:index], changed, *state[index + 1 :]))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,16 @@ LAYOUTS = {
     "VNNI": dataclasses.replace(target.AVX512, byte_dot="vpdpbusd"),
 }
 LARGEST_WEIGHT = {"int8": 1.6e32, "q8_0": 8.3e6, "q4_0": 5.2e5}
+SMALLEST_ROW = {"int8": 0, "q8_0": 3.1e-5, "q4_0": 2e-6}
 
 
 @pytest.fixture(params=LAYOUTS)
 def any_cpu(request, monkeypatch):
     monkeypatch.setattr(target, "current", LAYOUTS[request.param])
+
+
+def sample(number, kind):
+    return Path(__file__).with_name(f"packed_weight_format_{number}_{kind}.pickle").read_bytes()
 
 
 def random_blocks(rng, format, features, count):
@@ -42,12 +48,13 @@ def random_blocks(rng, format, features, count):
 @pytest.mark.parametrize("shape", [(1, 1), (3, 31), (17, 32), (67, 33), (130, 257), (0, 3), (3, 0), (0, 0)])
 def test_the_pickle_follows_the_definition_and_unpacking_is_exact(rng, any_cpu, format, shape):
     packed = fn.pack_weight(normal(rng, shape), quantize=format)
-    *head, data = packed.__getstate__()
-    assert head == [2, format, shape]
+    *head, data, checksum = packed.__getstate__()
+    assert head == [4, format, shape]
+    assert checksum == zlib.crc32(f"4{format!r}{shape}".encode() + data)
     for other in packed, copy.deepcopy(packed), pickle.loads(pickle.dumps(packed)):
         assert (other.shape, other.dtype, other.quantize, other.unpack().dtype) == (shape, f32, format, f32)
         assert_array_equal(other.unpack(), decode(format, shape, data))
-        assert other.__getstate__() == (*head, data)
+        assert other.__getstate__() == (*head, data, checksum)
 
 
 @each_format
@@ -85,7 +92,7 @@ def test_blocks_are_taken_as_they_are(rng, any_cpu, format, features, count):
     blocks, shape = random_blocks(rng, format, features, count), (features, 32 * count)
     data, packed = blocks.tobytes(), fn.pack_quantized(blocks, format)
     blocks[...] = 0
-    assert packed.__getstate__() == (2, format, shape, data)
+    assert packed.__getstate__()[:4] == (4, format, shape, data)
     assert_exact(packed.unpack(), decode(format, shape, data), f32)
 
 
@@ -130,8 +137,17 @@ def test_a_weight_that_no_scale_fits_is_refused(format, bad):
 
 @each_format
 @pytest.mark.filterwarnings("error")
-def test_weights_too_small_for_a_scale_become_zeros(format):
-    assert_exact(fn.pack_weight(f32([[1e-45, 0, -1e-45]]), quantize=format).unpack(), [[0, 0, 0]], f32)
+def test_a_small_row_keeps_its_digits_or_is_refused(rng, format):
+    weight, row = normal(rng, (300, 1000)), rng.uniform(-1, 1, 1000)
+    row[0], weight[1], weight[2, :32] = 1, 0, 1e-30  # a row of zeros and a negligible block are no fault
+    for peak in np.geomspace(1e-36, 1e-7, 4).tolist() + np.geomspace(1e-6, 1e-2, 12).tolist():
+        weight[-1] = peak * row
+        if peak < SMALLEST_ROW[format]:
+            with pytest.raises(ValueError, match=f"row 299 .*{format}.*'int8'"):
+                fn.pack_weight(weight, quantize=format)
+        else:
+            errors = abs(fn.pack_weight(weight, quantize=format).unpack() - weight).max(-1)
+            assert (errors <= abs(weight).max(-1) * (1.01 / 8 if format == "q4_0" else 0.63 / 127)).all()
 
 
 @each_gguf_format
@@ -154,20 +170,22 @@ def test_a_damaged_int8_scale_is_refused(scale):
 
 
 @each_format
-def test_format_2_opens_and_is_still_written(any_cpu, format):
+@pytest.mark.parametrize("number", [2, 4])
+def test_a_stored_sample_opens_and_is_written_as_format_4(any_cpu, format, number):
     """Never write the samples again: a later version would only agree with itself."""
-    sample = Path(__file__).with_name(f"packed_weight_format_2_{format}.pickle").read_bytes()
     weight = f32((np.arange(3 * 37) ** 2 % 211 - 105) / 53).reshape(3, 37)
-    packed = pickle.loads(sample)
-    *head, data = packed.__getstate__()
-    assert head == [2, format, (3, 37)]
+    packed = pickle.loads(sample(number, format))
+    *head, data, _ = packed.__getstate__()
+    assert head == [4, format, (3, 37)]
     assert_array_equal(packed.unpack(), decode(format, (3, 37), data))
     assert abs(packed.unpack() - weight).max() < (0.25 if format == "q4_0" else 0.008)
-    assert pickle.dumps(packed, 4) == sample
+    assert pickle.dumps(packed, 4) == sample(4, format)
 
 
-def test_float_weights_still_write_format_1(rng):
-    weight = normal(rng, (3, 37), f16)
-    packed = fn.pack_weight(weight)
+def test_a_float_weight_is_stored_as_format_3():
+    weight = np.arange(-6, 6, dtype=f16).reshape(3, 4)
+    packed = pickle.loads(sample(3, "float16"))
     assert packed.quantize is None
-    assert packed.__getstate__() == (1, "float16", (3, 37), weight.astype("<f2").tobytes())
+    assert_array_equal(packed.unpack(), weight, strict=True)
+    assert packed.__getstate__()[:4] == (3, "float16", (3, 4), weight.astype("<f2").tobytes())
+    assert pickle.dumps(fn.pack_weight(weight), 4) == sample(3, "float16")

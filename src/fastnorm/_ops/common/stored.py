@@ -1,6 +1,7 @@
 """Arrays in the pickles of packed weights, which must open on any CPU and may be damaged."""
 
 import math
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,21 @@ from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.element import FLOATS
 
 _TYPES = {dtype.name: dtype for dtype in FLOATS}
+CHECKSUM = "a checksum"  # the name of the last item, in the formats that have one
 
 
 def array_state(array: np.ndarray) -> tuple[str, tuple[int, ...], bytes]:
     """The name of the type, the shape, and the elements in C order, little-endian."""
     bits = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False)
     return array.dtype.name, array.shape, bits.tobytes()
+
+
+def sealed(*state: Any) -> tuple[Any, ...]:
+    """The state, and then a CRC-32 of its items: bytes as they are, and the others as `repr` writes them."""
+    checksum = 0
+    for item in state:
+        checksum = zlib.crc32(item if isinstance(item, bytes) else repr(item).encode(), checksum)
+    return *state, checksum
 
 
 class StoredState:
@@ -33,6 +43,9 @@ class StoredState:
             raise ValueError(f"this {owner} has format {self.format}, expected {known}: it needs a newer fastnorm")
         names = formats[self.format]
         self.check(len(self.items) == len(names), f"{len(state)} items", ", ".join(["a format", *names]))
+        if names[-1] == CHECKSUM:
+            checksum = sealed(*state[:-1])[-1]
+            self.check(state[-1] == checksum, f"checksum {state[-1]!r}", checksum)
 
     def check(self, is_sound: bool, found: str, expected: object) -> None:
         if not is_sound:

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnorm._ops.common.stored import StoredState, aligned_zeros, array_state
+from fastnorm._ops.common.stored import CHECKSUM, StoredState, aligned_zeros, array_state, sealed
 from fastnorm._ops.conv.channels.filter_plan import MissingLayoutError, plan_layout
 from fastnorm._ops.conv.plan import Packed
 from fastnorm._plan.arguments import ArrayLike, as_floats, integer
 from fastnorm._plan.operation import operation
 
-_FORMAT = 1  # of a pickle: (format, name of the type, shape, little-endian bytes in C order, groups, transposed)
+_FORMAT = 2  # of a pickle
+_ITEMS = {1: ["a type", "a shape", "data", "groups", "transposed"]}
+_ITEMS[_FORMAT] = [*_ITEMS[1], CHECKSUM]
 MOST_LAYOUTS = 4
 
 _lay_out = operation(plan_layout)
@@ -88,13 +90,13 @@ class PackedFilter:
         return f"PackedFilter(shape={self.shape}, dtype={self.dtype}, groups={groups}, transposed={transposed})"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return _FORMAT, *array_state(self._plain), *self._kept.packed[:2]
+        return sealed(_FORMAT, *array_state(self._plain), *self._kept.packed[:2])
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        stored = StoredState("PackedFilter", state, {_FORMAT: ["a type", "a shape", "data", "groups", "transposed"]})
-        groups, transposed = stored.items[3:]
+        stored = StoredState("PackedFilter", state, _ITEMS)
+        groups, transposed = stored.items[3:5]
         stored.check(
-            type(groups) is int and type(transposed) is bool, f"options {stored.items[3:]!r}", "an int and a bool"
+            type(groups) is int and type(transposed) is bool, f"options {stored.items[3:5]!r}", "an int and a bool"
         )
         PackedFilter.__init__(self, stored.array([3, 4, 5]), groups=groups, transposed=transposed)
 

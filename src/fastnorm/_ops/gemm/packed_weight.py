@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.common.stored import StoredState, aligned_zeros, array_state
+from fastnorm._ops.common.stored import CHECKSUM, StoredState, aligned_zeros, array_state, sealed
 from fastnorm._ops.gemm.quantized.formats import FORMATS
 from fastnorm._ops.gemm.quantized.packed_blocks import Layout, format_named
 from fastnorm._plan.arguments import ArrayLike, as_array, as_floats
 from fastnorm._simd.element import FLOATS
 from fastnorm._simd.value import ceil_div
 
-_FLOATS, _QUANTIZED = 1, 2  # the formats of a pickle
-_ITEMS = {_FLOATS: ["a type", "a shape", "data"], _QUANTIZED: ["a quantisation", "a shape", "data"]}
+_FLOATS, _QUANTIZED = 3, 4  # the formats of a pickle; 1 and 2 are the same without the checksum
+_ITEMS = {1: ["a type", "a shape", "data"], 2: ["a quantisation", "a shape", "data"]}
+_ITEMS |= {_FLOATS: [*_ITEMS[1], CHECKSUM], _QUANTIZED: [*_ITEMS[2], CHECKSUM]}
 
 
 def _float_panels(weight: np.ndarray) -> np.ndarray:
@@ -100,12 +101,12 @@ class PackedWeight:
 
     def __getstate__(self) -> tuple[Any, ...]:
         if self._layout:
-            return _QUANTIZED, self.quantize, self.shape, self._layout.to_stored(self._panels).tobytes()
-        return _FLOATS, *array_state(self.unpack())
+            return sealed(_QUANTIZED, self.quantize, self.shape, self._layout.to_stored(self._panels).tobytes())
+        return sealed(_FLOATS, *array_state(self.unpack()))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         stored = StoredState("PackedWeight", state, _ITEMS)
-        if stored.format == _FLOATS:
+        if stored.format in (1, _FLOATS):
             PackedWeight.__init__(self, stored.array([2]))
             return
         layout = Layout(FORMATS[stored.name("quantisation", FORMATS)], *stored.shape([2]))
@@ -123,7 +124,8 @@ def pack_weight(weight: ArrayLike, *, quantize: str | None = None) -> PackedWeig
         Of shape ``(out_features, in_features)``. A 16-bit weight stays 16-bit, and so half the bytes are read.
     quantize : {None, "int8", "q8_0", "q4_0"}
         Round it to integers. "int8" has one scale for each output feature, and suits batches. The others are GGUF's
-        blocks of 32 with a float16 scale, and suit decoding. The weight must be finite, and small enough for its scale.
+        blocks of 32 with a float16 scale, and suit decoding. The weight must be finite, and each row within the
+        range of its scales.
 
     Returns
     -------

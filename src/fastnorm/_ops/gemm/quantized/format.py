@@ -14,6 +14,7 @@ from fastnorm._simd.value import Int, Value, ceil_div
 GROUP = 4  # weights along the depth that share a lane
 STEP = 2 * GROUP  # of the tile's loop
 PIECE = 32  # of `x` that is rounded at once; it divides every block
+FINEST_HALF_SCALE = 2.0**-22  # below it, float16 may make a scale more than a quarter too large
 
 
 class Format(ABC):
@@ -28,6 +29,7 @@ class Format(ABC):
     scale: Element = FLOAT16
     stored_block: int | None = 32  # the weights that share a scale; None for a whole row
     stored_zero = 0  # the code of 0
+    smallest_row = 0.0  # the least that a row's largest magnitude may be, unless it is 0
 
     @abstractmethod
     def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -68,6 +70,14 @@ class Format(ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+
+def half_scales(scales: np.ndarray) -> np.ndarray:
+    """In float16. A subnormal one is rounded away from zero, since its few digits could clip the largest weight."""
+    half = np.finfo(np.float16)
+    spacing = np.float32(half.smallest_subnormal)
+    widened = np.copysign(np.ceil(np.abs(scales) / spacing) * spacing, scales)
+    return np.where(np.abs(scales) < half.smallest_normal, widened, scales).astype(np.float16)
 
 
 def nearest(blocks: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:

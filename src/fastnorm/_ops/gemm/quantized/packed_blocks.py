@@ -93,6 +93,15 @@ class Layout(NamedTuple):
         shape = ceil_div(self.features, panel_width(UINT32)), self.blocks, self.format.panel_block_bytes(self.block)
         return aligned_zeros(shape, np.dtype(np.uint8))  # type: ignore[arg-type]
 
+    def _check_not_tiny(self, peaks: np.ndarray, first_row: int) -> None:
+        """A tiny block is negligible in an ordinary row, but a tiny row is all that its output has."""
+        least = self.format.smallest_row
+        if (tiny := np.flatnonzero((peaks > 0) & (peaks < least))).size:
+            raise ValueError(
+                f"row {first_row + tiny[0]} of weight reaches only {peaks[tiny[0]]:.3g}, expected 0 or at least "
+                f"{least:.3g}: the float16 scales of {self.format} would lose its digits, which 'int8' keeps"
+            )
+
     def from_floats(self, weight: np.ndarray) -> np.ndarray:
         panels, (count, size) = self._new_panels(), self._stored_shape
         for rows, part in self._slices():
@@ -103,6 +112,7 @@ class Layout(NamedTuple):
                 with np.errstate(invalid="ignore"):
                     largest = np.abs(weight[rows].astype(np.float64)).max()
                 raise ValueError(f"weight holds {largest:.3g}, expected finite values that {self.format} can scale")
+            self._check_not_tiny(np.abs(floats).max(-1, initial=0), rows.start)
             self._write(panels[part], scales, integers.reshape(len(floats), count * size))
         return panels
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastnorm._ops.gemm.quantized.format import Format, nearest
+from fastnorm._ops.gemm.quantized.format import FINEST_HALF_SCALE, Format, half_scales, nearest
 from fastnorm._simd.memory import Pointer, Span
 from fastnorm._simd.value import Value
 
@@ -11,11 +11,12 @@ class Q4(Format):
     """The first half of a run lies in the low nibbles, and the second in the high ones."""
 
     name, bits, stored_zero, codes = "q4_0", 4, 8, range(16)
+    smallest_row = 8 * FINEST_HALF_SCALE
 
     def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # The scale's sign gives the largest weight the longer side of the range.
         low, high = blocks.min(-1), blocks.max(-1)
-        scales = (np.where(-low > high, low, high) / np.float32(-8)).astype(np.float16)
+        scales = half_scales(np.where(-low > high, low, high) / np.float32(-8))
         return scales, nearest(blocks, scales, -8, 7)
 
     def to_bytes(self, codes: np.ndarray) -> np.ndarray:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from fastnorm._ops.gemm.quantized.format import Format, nearest
+from fastnorm._ops.gemm.quantized.format import FINEST_HALF_SCALE, Format, half_scales, nearest
 
 
 class Q8(Format):
-    name = "q8_0"
+    name, smallest_row = "q8_0", 127 * FINEST_HALF_SCALE
 
     def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        scales = (np.abs(blocks).max(-1) / np.float32(127)).astype(np.float16)
+        scales = half_scales(np.abs(blocks).max(-1) / np.float32(127))
         return scales, nearest(blocks, scales, -127, 127)
 
 
