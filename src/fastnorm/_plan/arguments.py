@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm._plan.dlpack import from_dlpack
-from fastnorm._simd.element import BFLOAT16, ELEMENTS, FLOATS
+from fastnorm._simd.element import BFLOAT16, FLOATS
 
 ArrayLike: TypeAlias = Any  # whatever np.asarray takes, or a CPU tensor
 Axes: TypeAlias = int | Sequence[int]
@@ -114,7 +114,7 @@ def as_floats(name: str, thing: Any, widen: bool = True) -> np.ndarray:
 def as_mask(thing: Any) -> np.ndarray:
     """An array of a type that a planner can look at, and then accept or refuse."""
     array = as_array("mask", thing)
-    if array.dtype not in ELEMENTS:
+    if array.dtype not in FLOATS and array.dtype not in (np.bool_, np.uint8):
         raise TypeError(
             f"mask has type {array.dtype}, expected bool, or uint8 bits for dropout, or floats for attention"
         )

@@ -29,6 +29,10 @@ class Element:
         return self.dtype.itemsize
 
     @property
+    def is_unsigned(self) -> bool:
+        return self.dtype.kind in "ub"
+
+    @property
     def lanes(self) -> int:
         return lanes_of(self.kind)
 
@@ -65,9 +69,15 @@ BYTE = Element("uint8", np.dtype(np.uint8), I8, I8)
 UINT32 = Element("uint32", np.dtype(np.uint32), I32, I32)
 BFLOAT16_PAIR = Element("bfloat16x2", np.dtype(np.uint32), I32, I32)
 INDEX = Element("int64", np.dtype(np.int64), I64, I64)
+INT8 = Element("int8", np.dtype(np.int8), I8, I8)
+INT16 = Element("int16", np.dtype(np.int16), I16, I16)
+INT32 = Element("int32", np.dtype(np.int32), I32, I32)
+UINT16 = Element("uint16", np.dtype(np.uint16), I16, I16)
+UINT64 = Element("uint64", np.dtype(np.uint64), I64, I64)
 
 FLOATS = {element.dtype: element for element in (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)}
-ELEMENTS = FLOATS | {element.dtype: element for element in (BOOLEAN, BYTE, UINT32, INDEX)}
+INTEGERS = {element.dtype: element for element in (INT8, INT16, INT32, INDEX, BYTE, UINT16, UINT32, UINT64)}
+ELEMENTS = FLOATS | INTEGERS | {BOOLEAN.dtype: BOOLEAN}
 
 LARGEST = {F32: float(np.finfo(np.float32).max), F64: sys.float_info.max}
 
