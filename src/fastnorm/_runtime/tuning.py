@@ -197,3 +197,7 @@ class ConvChannels:
     FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with
     STRAGGLE_PERCENT = 20  # of somebody's last unit, which the team waits for
     USUAL_BATCH = 4  # over which a filter's preparation is spread, since the method must not depend on the real one
+
+
+class Indexing:
+    CYCLES_PER_INDEX = 2  # checking it, or following it to an element in cache

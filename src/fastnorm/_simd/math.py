@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._runtime import target
-from fastnorm._simd.value import F32, F64, I32, I64, Float, Kind, Value, clamp, fma, maximum, minimum, select
+from fastnorm._simd.value import F32, F64, I32, I64, Float, Kind, Value, clamp, constant, fma, maximum, minimum, select
 
 
 class _Format(NamedTuple):
@@ -19,7 +19,7 @@ class _Format(NamedTuple):
 
 
 # fmt: off
-_FORMATS = {
+FORMATS = {
     F32: _Format(
         I32, 23, 127, (0.693359375, -2.1219444005469058e-4),
         (0.499999935139548, 0.16666520867627535, 0.04166838045489383, 0.008368709824985757, 0.0013814838474373765),
@@ -59,7 +59,7 @@ _TANH_CUBIC = 0.044715
 _HEADROOM = 64  # bits moved from the polynomial to the power of two, which so reaches the subnormals
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = fma(total, x, coefficient)
@@ -68,7 +68,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _power_of_two(x: Value, factor: Float) -> tuple[Value, Value]:
     """The integer n nearest to x * factor, and 2**n with the headroom."""
-    form = _FORMATS[x.kind]
+    form = FORMATS[x.kind]
     rounder = 1.5 * 2.0**form.fraction_bits + form.bias + _HEADROOM  # adding it leaves the exponent in the last bits
     rounded = fma(x, factor, rounder)
     return rounded - rounder, (rounded.view(form.word) << form.fraction_bits).view(x.kind)
@@ -76,67 +76,92 @@ def _power_of_two(x: Value, factor: Float) -> tuple[Value, Value]:
 
 def _exp_series(r: Value, factor: float = 1.0) -> Value:
     """exp(r * factor) less the headroom, for a product of at most ln(2) / 2 in size."""
-    series = enumerate((1, 1, *_FORMATS[r.kind].exp_series))
-    return _polynomial(r, [coefficient * factor**power * 2.0**-_HEADROOM for power, coefficient in series])
+    series = enumerate((1, 1, *FORMATS[r.kind].exp_series))
+    return polynomial(r, [coefficient * factor**power * 2.0**-_HEADROOM for power, coefficient in series])
+
+
+def less_octaves(x: Value, n: Value) -> Value:
+    """x - n ln 2."""
+    high, low = FORMATS[x.kind].ln2
+    return fma(n, -low, fma(n, -high, x))
 
 
 def exp_nonpositive(x: Value) -> Value:
     """exp(x) for x <= 0, as 2**n * exp(r), with r = x - n ln 2."""
-    form = _FORMATS[x.kind]
+    form = FORMATS[x.kind]
     x = maximum(x, -(form.bias + _HEADROOM) * math.log(2))  # there the exponent field is 0, and so is the result
     n, power = _power_of_two(x, 1 / math.log(2))
-    return _exp_series(fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))) * power
+    return _exp_series(less_octaves(x, n)) * power
+
+
+def octaves(x: Value) -> tuple[Value, Value]:
+    """n and f, for a positive x = 2**n * (1 + f) with 1 + f between sqrt(1 / 2) and sqrt(2)."""
+    form = FORMATS[x.kind]
+    is_subnormal = x < 2.0 ** (1 - form.bias)
+    bits = select(is_subnormal, x * 2.0**_HEADROOM, x).view(form.word)
+    above = bits - constant(math.sqrt(0.5), x.kind).view(form.word)
+    n = (above.signed >> form.fraction_bits).to(I32).to(x.kind)
+    fraction = (bits - (above & -(1 << form.fraction_bits))).view(x.kind) - 1
+    return select(is_subnormal, n - _HEADROOM, n), fraction
+
+
+def with_log_limits(x: Value, logarithm: Value) -> Value:
+    """`logarithm` where x is positive and finite, and elsewhere what IEEE 754 makes of log(x)."""
+    return select(x > 0, select(x < math.inf, logarithm, x), select(x == 0, constant(-math.inf, x.kind), math.nan))
+
+
+def log(x: Value, lost: Value | None = None) -> Value:
+    """log(x + lost), for a `lost` within the rounding of x. By the series of log(1 + f) = 2 atanh(f / (2 + f))."""
+    form, (n, f) = FORMATS[x.kind], octaves(x)
+    s = f / (2 + f)
+    series = polynomial(s * s, [2 / (2 * term + 3) for term in range(4 if x.kind == F32 else 10)])
+    small = n * form.ln2[1] if lost is None else fma(n, form.ln2[1], lost / x)
+    return with_log_limits(x, fma(n, form.ln2[0], f + fma(s, fma(s * s, series, -f), small)))
 
 
 def log1p(x: Value) -> Value:
-    """log(1 + x) for a finite float64 x >= 0, and NaN at -1. With 1 + x = 2**n * m, by the series of atanh."""
-    form, whole = _FORMATS[F64], 1 + x
-    n = (whole * math.sqrt(2)).view(I64) - (form.bias << form.fraction_bits) >> form.fraction_bits
-    m = (whole.view(I64) - (n << form.fraction_bits)).view(F64)
-    s = (m - 1) / (m + 1)
-    lost = (x - (whole - 1)) / whole  # in rounding 1 + x
-    series = _polynomial(s * s, [2 / odd for odd in range(1, 22, 2)])
-    return fma(n.to(I32).to(F64), math.log(2), fma(s, series, lost))
+    whole = 1 + x
+    return select(x == 0, x, log(whole, x - (whole - 1)))
 
 
-def _product_error(a: Value, b: Value) -> Value:
+def product_error(a: Value, b: Value) -> Value:
     """What rounding takes from a * b."""
     if target.current.fma:
         return fma(a, b, -(a * b))
-    form = _FORMATS[a.kind]
+    form = FORMATS[a.kind]
     a_high, b_high = ((v.view(form.word) & -(1 << form.fraction_bits // 2 + 1)).view(v.kind) for v in (a, b))
     return (a_high * b_high - a * b) + a_high * (b - b_high) + (a - a_high) * b
 
 
 def _gaussian(a: Value) -> Value:
     """exp(-a**2 / 2), within the tail's end. The square is reduced before it is rounded."""
-    high, low = (2 * part for part in _FORMATS[a.kind].ln2)
+    high, low = (2 * part for part in FORMATS[a.kind].ln2)
     n, power = _power_of_two(a * a, -0.5 / math.log(2))
-    rest = fma(a, a, n * high) if target.current.fma else (a * a + n * high) + _product_error(a, a)
+    rest = fma(a, a, n * high) if target.current.fma else (a * a + n * high) + product_error(a, a)
     return _exp_series(fma(n, low, rest), -0.5) * power
 
 
 def _normal_tail(a: Value, factor: Float) -> tuple[Value, Value]:
     """factor * Phi(-a) as exp(-a**2 / 2) and what multiplies it, for an `a` from 0 to the tail's end."""
     if a.kind == F32:
-        return _gaussian(a), factor * _polynomial(a, _TAIL_NUMERATOR) / _polynomial(a, _TAIL_DENOMINATOR)
+        return _gaussian(a), factor * polynomial(a, _TAIL_NUMERATOR) / polynomial(a, _TAIL_DENOMINATOR)
     shifted = a + _TAIL_SHIFT
     t = 1 / shifted
-    tail = factor * t * _polynomial(t, _TAIL_SERIES)
+    tail = factor * t * polynomial(t, _TAIL_SERIES)
     # The tail grows as t**4 near 0, which magnifies the rounding of t.
-    shortfall = (1 - t * shifted) - _product_error(t, shifted) - t * (a - (shifted - _TAIL_SHIFT))
+    shortfall = (1 - t * shifted) - product_error(t, shifted) - t * (a - (shifted - _TAIL_SHIFT))
     return _gaussian(a), fma(tail, shortfall * t * (4 * _TAIL_SHIFT), tail)
 
 
 def _within_tail(x: Value) -> Value:
-    return minimum(abs(x), _FORMATS[x.kind].tail_end)
+    return minimum(abs(x), FORMATS[x.kind].tail_end)
 
 
 def erf(x: Value) -> Value:
     """1 - 2 Phi(-sqrt(2) |x|) with the sign of x; but a series near 0, where that cancels."""
     gaussian, tail = _normal_tail(_within_tail(x * math.sqrt(2)), 2.0)
     far = fma(-gaussian, tail, 1.0)
-    near = fma(x, _polynomial(x * x, _FORMATS[x.kind].erf_series), x)
+    near = fma(x, polynomial(x * x, FORMATS[x.kind].erf_series), x)
     return select(abs(x) < 1, near, select(x < 0, -far, far))
 
 

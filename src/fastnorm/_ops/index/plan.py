@@ -1,0 +1,63 @@
+"""Planning NumPy's indexing by arrays. Indices are checked in launches of their own, before anything follows them."""
+
+from collections.abc import Sequence
+
+from fastnorm._ops.common.fault import Fault
+from fastnorm._ops.common.layout_plan import as_rows, walk_of
+from fastnorm._ops.index.gathering import Gather, gather_runs
+from fastnorm._ops.index.offsets import Count, Locate, count_up, locate
+from fastnorm._plan.operand import Operand
+from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.size import choose
+from fastnorm._runtime import tuning
+from fastnorm._simd.element import BYTE, INDEX, UINT16, UINT32, UINT64
+from fastnorm._simd.memory import Pointer
+
+_WORDS = {element.size: element for element in (BYTE, UINT16, UINT32, UINT64)}
+
+
+def _bits(operand: Operand) -> Pointer:
+    """For a kernel that only moves elements, and so serves all types of one size."""
+    return operand.retyped(_WORDS[operand.element.size]).data
+
+
+def _offsets(
+    plan: Plan, x: Operand, indices: Sequence[Operand], order: Sequence[int], fault: Fault, wraps: bool
+) -> Operand:
+    """Where in `x` each tuple of indices points, with the indices' axes in this order in memory."""
+    offsets = plan.temporary(indices[0].shape, INDEX, order)
+    for axis, index in enumerate(indices if offsets.size else ()):
+        (rows,), size = as_rows(index.transpose(order)), x.shape[axis]
+        source = rows.data, walk_of(rows, 0, -1), rows.strides[-1], rows.shape[-1]
+        job = Locate(*source, size, x.strides[axis], choose(wraps, size, 0), int(axis > 0), offsets.data, fault)
+        plan.run(locate, job, offsets.size, offsets.size * tuning.Indexing.CYCLES_PER_INDEX, tuning.Copies.ALIGN)
+    return offsets
+
+
+def gather(plan: Plan, x: Operand, indices: Sequence[Operand], out: Operand, fault: Fault, wraps: bool) -> None:
+    """out = x[*indices], for int64 indices of one shape. `out` is dense, with its axes in any order.
+
+    A negative index counts from the end if `wraps`. One out of range is reported, and nothing is then written.
+    """
+    rank, order = indices[0].ndim, out.memory_order()
+    offsets = _offsets(plan, x, indices, [axis for axis in order if axis < rank], fault, wraps)
+    if out.size == 0:
+        return
+    x = x.view(out.shape, (0,) * rank + x.strides[len(indices) :])
+    offsets = offsets.view(out.shape, offsets.strides + (0,) * (out.ndim - rank))
+    x, offsets = as_rows(x.transpose(order), offsets.transpose(order))
+    if offsets.strides[-1] != 0:  # each element has an offset of its own
+        x, offsets = x.expand(x.ndim), offsets.expand(x.ndim)
+    if x.ndim == 1:
+        x, offsets = x.expand(0), offsets.expand(0)
+    runs, length = x.shape[-2:]
+    source = _bits(x), walk_of(x, 0, -2), x.strides[-2], x.strides[-1]
+    job = Gather(*source, offsets.data, walk_of(offsets, 0, -2), offsets.strides[-2], runs, length, _bits(out), fault)
+    singles = choose(x.strides[-1] == 1, out.size // length, out.size)
+    cycles = memory_cycles(2 * out.nbytes) + singles * tuning.Indexing.CYCLES_PER_INDEX
+    plan.run(gather_runs, job, out.size, cycles, tuning.Copies.ALIGN)
+
+
+def iota(plan: Plan, out: Operand) -> None:
+    """0, 1, 2 ... in a contiguous int64 vector."""
+    plan.run(count_up, Count(out.data), out.size, memory_cycles(out.nbytes), tuning.Copies.ALIGN)
