@@ -136,6 +136,17 @@ class Quantized:
     ROUNDED_PER_CYCLE = 2  # elements of x
 
 
+class Integer:
+    """Products of weights that came quantised."""
+
+    LONGEST_LEG = 8  # in pieces: widening its sums then costs 3%
+    STRIP_TILES, COLUMNS = 4, 256  # of a unit, whose sums stay in the first-level cache until the epilogue
+    WEIGHT_BYTES = L2_BYTES // 2  # of a unit's columns, which the next strips find in that cache
+    UNITS_PER_THREAD = 4  # so that a faster core can take some from a slower
+    RANGE_PART = 4096  # the fewest elements that repay a least and a greatest of their own
+    PRODUCTS_PER_CYCLE = 6  # vectors of them, counted as float32's lanes
+
+
 class Attention:
     FEW_QUERIES = 4  # more fill enough lanes of the flash kernel
     QUERIES, KEY_TILES = 32, 16  # of a flash block, whose scores stay in the first-level cache

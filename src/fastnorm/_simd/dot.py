@@ -1,11 +1,14 @@
 """The dot product of bytes: each 32-bit lane sums the products of four weights with four values.
 
-Every lowering gives the same exact integers. Values are signed, and never -128. Weights are signed too, unless
-`needs_unsigned_weights`. Where `can_limit_pairs`, they may be unsigned if no two neighbouring values add up to more
-than 128 in size, which saves a third of the instructions.
+Every lowering gives the same exact integers. Values are signed, and never -128 unless `is_one_instruction`. Weights
+are signed too, unless `needs_unsigned_weights`. Where `can_limit_pairs`, they may be unsigned if no two neighbouring
+values add up to more than 128 in size, which saves a third of the instructions.
 """
 
+from llvmlite import ir
+
 from fastnorm._runtime import target
+from fastnorm._simd.shuffle import every_other
 from fastnorm._simd.value import I8, I16, I32, Value, Var, builder, call_llvm, constant, select
 
 LARGEST_VALUE = 127
@@ -86,3 +89,54 @@ class ByteDot:
     @property
     def total(self) -> Value:
         return (self._total.get() if self._pairs is None else _add_pairs(self._total, self._pairs)).signed
+
+
+def _settled(total: Value) -> Value:
+    """The sum, made here and now. LLVM would regroup a chain of integer additions until the registers spill."""
+    if not can_limit_pairs():
+        return total
+    return Value(builder().asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total.node], side_effect=True))
+
+
+class ShortDot:
+    """A `ByteDot` of unsigned weights in half the instructions, where `can_limit_pairs`.
+
+    Each half of a lane sums its own pairs in 16 bits, from that half of `start`. It may wrap on the way, but the caller
+    must know that it ends in range.
+    """
+
+    def __init__(self, start: Value) -> None:
+        self._pairs = Var(start.view(I16))
+
+    def add(self, weights: Value, values: Value) -> None:
+        pairs = _pair_products(weights, values.splat(weights.lanes), may_be_negative=False)
+        self._pairs.set(_settled(self._pairs + pairs))
+
+    @property
+    def total(self) -> Value:
+        return _add_pairs(constant(0, I32, self._pairs.lanes // 2), self._pairs).signed
+
+
+def halves_dot(a: Value, b: Value) -> Value:
+    """In each 32-bit lane, the sum of the two products of its signed halves."""
+    if can_limit_pairs() and a.lanes * 4 == target.current.vector_bytes:
+        return _x86("pmadd.wd", "pmaddw.d", a, a.view(I16), b.view(I16))
+    products = a.view(I16).signed.to(I32) * b.view(I16).signed.to(I32)
+    return every_other(products) + every_other(products, 1)
+
+
+class HalvesDot:
+    """A vector of sums that grow from `start` by a `halves_dot` at a time, which is exact for any bytes."""
+
+    def __init__(self, start: Value) -> None:
+        self._total = Var(start)
+
+    def add(self, weights: Value, values: Value) -> None:
+        self._total.set(_settled(self._total + halves_dot(weights, values.splat(weights.lanes))))
+
+    @property
+    def total(self) -> Value:
+        return self._total.signed
+
+
+Dot = ByteDot | ShortDot | HalvesDot

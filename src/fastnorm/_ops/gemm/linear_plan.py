@@ -48,7 +48,7 @@ def _result(
     return plan.result("out", out, shape, x.element)
 
 
-def _epilogue(plan: Plan, y: Operand, bias: Operand | None, code: int, residual: Operand | None) -> Epilogue:
+def epilogue_of(plan: Plan, y: Operand, bias: Operand | None, code: int, residual: Operand | None) -> Epilogue:
     features = y.shape[-1]
     bias = bias and bias.view((features,), bias.broadcast_to((1,) * bias.ndim + (features,)).strides[-1:])
     residual = residual and residual.broadcast_to(y.shape)
@@ -86,7 +86,7 @@ def plan_linear(
     else:
         panels = weight if weight.shape[2] == panel_width(x.element) else _repacked(plan, weight, x.element)
         right, panel_stride = panels.view((depth, features), (panels.shape[2], 1)), depth * panels.shape[2]
-    epilogue, left = _epilogue(plan, y, bias, code, residual), x.expand(0) if x.ndim == 1 else x
+    epilogue, left = epilogue_of(plan, y, bias, code, residual), x.expand(0) if x.ndim == 1 else x
     factors = Factors(left, right.broadcast_to(left.shape[:-2] + right.shape), left.ndim - 2, panel_stride)
     gemm(plan, factors, dense(plan, y, residual if out else None), epilogue)
     return y
@@ -118,6 +118,6 @@ def plan_quantized_linear(
     left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (panels.shape[2], 1))
     factors = Factors(left, right, 0, panels.strides[0], Quantized(format, block))
     products = y.size * depth // (FLOAT32.lanes * tuning.Quantized.PRODUCTS_PER_CYCLE)
-    epilogue, cycles = _epilogue(plan, y, bias, code, residual), products + memory_cycles(panels.nbytes + y.nbytes)
+    epilogue, cycles = epilogue_of(plan, y, bias, code, residual), products + memory_cycles(panels.nbytes + y.nbytes)
     multiply_blocks(plan, factors, dense(plan, y, residual), epilogue, cycles)
     return y
