@@ -10,6 +10,7 @@ import numpy as np
 import fastnorm as fn
 
 VIEWS = [np.asarray, layouts.fortran, layouts.reversed_axes, layouts.every_other_element, layouts.stride_zero]
+UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def sample(rng, shape, dtype):

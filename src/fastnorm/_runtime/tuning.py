@@ -212,3 +212,17 @@ class ConvChannels:
 
 class Indexing:
     CYCLES_PER_INDEX = 2  # checking it, or following it to an element in cache
+    CYCLES_PER_UPDATE = 4  # finding a slice in two arrays, and reading before it writes
+    STRIP_BYTES = 4096  # of a slice: the least that a thread takes, so that few cache lines are shared
+    OWNED = 512  # neighbouring elements whose updates go to one thread, for the same reason; a power of two
+
+
+class Folds:
+    SHORT = 8  # an innermost axis under this length is slower than gathering along another
+    PART_ELEMENTS, PART_ROWS = 1 << 15, 64  # the least that repay a partial result
+    COLUMNS = 1024  # of a unit: shorter runs would defeat the prefetcher
+    SEARCHED = 128  # elements whose best is found by vectors, and then searched for one by one
+    ADJACENT = 64  # lines that a thread takes together, which fill whole vectors and cache lines
+    CYCLES_PER_STEP = 3  # of a running result, each of which waits for the last
+    CYCLES_PER_RANK = 100  # entering a heap and leaving it
+    RANKS_PER_PART = 16  # times the wanted elements: a shorter part would keep too many of its own

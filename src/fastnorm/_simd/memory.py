@@ -75,6 +75,14 @@ def spans(count: Int, lanes: int, unroll: int = 1, start: Int = 0) -> Iterator[S
         yield Span(whole, lanes, count & (lanes - 1), turn=unroll - 1)
 
 
+def vectors_then_scalars(start: Int, count: Int, lanes: int, is_dense: Bool = True) -> Iterator[Span | Value]:
+    """Cover `count` elements with no mask, which few CPUs have for bytes. Unless `is_dense`, all come as scalars."""
+    whole = start + select(is_dense, count & -lanes, 0)
+    for at in loop(start, whole, lanes):
+        yield Span(at, lanes)
+    yield from loop(whole, start + count)
+
+
 def output_spans(out: Pointer, count: Int, lanes: int, streaming: Int, unroll: int = 1) -> Iterator[Span]:
     """`spans` for writing `out`. If they are many, a short first one aligns the others, since NumPy's arrays are not.
 
