@@ -9,6 +9,7 @@ import pytest
 from processes import run_python
 
 import fastnorm
+from fastnorm._runtime import cache as disk
 
 pytestmark = pytest.mark.xdist_group("cache")  # so that one worker fills the module's folder
 
@@ -132,3 +133,17 @@ def test_no_writable_folder(tmp_path, is_named):
     blocked = tmp_path / "file" / "folder"
     assert compiles(blocked if is_named else None, XDG_CACHE_HOME=blocked, HOME=blocked)
     assert not kernels(tmp_path)
+
+
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+def test_a_denied_write_is_tried_once_and_leaves_nothing(tmp_path, monkeypatch, step):
+    tries = []
+
+    def deny(*arguments):
+        tries.append(arguments)
+        raise PermissionError
+
+    monkeypatch.setattr(disk, "folder", lambda: tmp_path)
+    monkeypatch.setattr(Path, step, deny)
+    disk.save("kernel", "variant", b"code")
+    assert (len(tries), list(tmp_path.iterdir())) == (1, [])

@@ -1,8 +1,10 @@
 """The import and the first compilation, in surroundings that the user set up for other reasons."""
 
+import faulthandler
 import shutil
 import signal
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -59,6 +61,24 @@ def test_any_handler_runs_once_the_block_has_ended():
     run_alone(defer_the_users_own_handler)
 
 
+def defer_beside_a_native_handler():
+    events = []
+    signal.signal(signal.SIGUSR1, lambda number, frame: events.append(number))
+    with tempfile.TemporaryFile() as dump:
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
+        with deferred_signals():
+            signal.raise_signal(signal.SIGUSR1)
+            assert not events
+        signal.raise_signal(signal.SIGUSR1)
+        dump.seek(0)
+        assert dump.read().count(b"most recent call first") == len(events) == 2
+
+
+@needs_linux
+def test_a_native_handler_runs_within_the_block_and_after_it():
+    run_alone(defer_beside_a_native_handler)
+
+
 def test_another_thread_has_no_signals_to_defer():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(deferred_signals()(lambda: "ran")).result() == "ran"
@@ -79,6 +99,12 @@ def test_disabling_the_jit_reaches_the_users_code_alone(tmp_path):
 def test_a_tilde_is_the_home_folder(tmp_path, variable):
     folder = run_python("-c", PRINT_FOLDER, env={"HOME": tmp_path, "NUMBA_CACHE_DIR": None, variable: "~/kernels"})
     assert Path(folder.strip()).parent == tmp_path / "kernels" / "fastnorm"
+
+
+@needs_linux
+def test_a_relative_xdg_cache_home_is_ignored(tmp_path):
+    folder = run_python("-c", PRINT_FOLDER, env={"HOME": tmp_path, "NUMBA_CACHE_DIR": None, "XDG_CACHE_HOME": "here"})
+    assert Path(folder.strip()).parent == tmp_path / ".cache" / "fastnorm"
 
 
 @needs_linux

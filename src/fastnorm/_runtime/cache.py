@@ -9,7 +9,6 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import llvmlite
@@ -40,7 +39,8 @@ _STAMP = _stamp()
 @functools.cache
 def folder() -> Path | None:
     """Where this version's kernels are kept, if anywhere."""
-    root = Path(os.path.expanduser(config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or "~/.cache"))
+    users = os.path.expanduser(os.environ.get("XDG_CACHE_HOME", ""))  # whose standard calls a relative path invalid
+    root = Path(os.path.expanduser(config.CACHE_DIR or (users if os.path.isabs(users) else "~/.cache")))
     if _STAMP is None or root.parts[:1] == ("~",):  # a user without a home
         return None
     return root.absolute() / "fastnorm" / _STAMP
@@ -73,9 +73,12 @@ def save(name: str, variant: str, payload: bytes) -> None:
     path = _path(name, variant)
     if path is None:
         return
+    # Not by `tempfile`, which on Windows takes a folder that denies writing for a clash of names, and tries on and on.
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.draft")
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
-            draft = Path(staging, "draft")
+        try:
             draft.write_bytes(_checksum(path, payload) + payload)
             draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)

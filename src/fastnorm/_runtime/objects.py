@@ -50,7 +50,7 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-def table_entry(capsule: Any, name: bytes | None, index: int) -> int:
+def _table_entry(capsule: Any, name: bytes | None, index: int) -> int:
     """A word of the table of C functions that a library publishes in a capsule."""
     open_capsule = _python_function(
         "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_size_t), ctypes.py_object, ctypes.c_char_p
@@ -61,7 +61,7 @@ def table_entry(capsule: Any, name: bytes | None, index: int) -> int:
 @functools.cache
 def array_constructor() -> int:
     """The address of PyArray_NewFromDescr."""
-    return table_entry(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None, _NEW_FROM_DESCR)
+    return _table_entry(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None, _NEW_FROM_DESCR)
 
 
 class _MethodDef(ctypes.Structure):

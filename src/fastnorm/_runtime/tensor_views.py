@@ -3,6 +3,7 @@
 DLPack's C exchange table describes a tensor without a capsule, and without marking its storage as shared.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -10,18 +11,20 @@ import ml_dtypes
 import numpy as np
 from numba import types
 
-from fastnorm._runtime import objects
+from fastnorm._runtime import dlpack, objects
+from fastnorm._runtime.dlpack import BOOL, BRAIN_FLOAT, CPU, FLOAT, SIGNED, UNSIGNED
 from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, call, halves, stack_words, trailing_zeros, words
 from fastnorm._runtime.objects import field, tuple_item
 
-_DESCRIBE_TENSOR = 5  # dltensor_from_py_object_no_sync, in the table of DLPack 1
-_DEVICE, _NDIM, _CODE_AND_BITS, _SHAPE, _STRIDES, _BYTE_OFFSET = 8, 16, 20, 24, 32, 40  # in a DLTensor
-_CPU, _MAX_NDIM = 1, 64
+_DEVICE, _NDIM, _CODE_AND_BITS, _SHAPE, _STRIDES, _BYTE_OFFSET = (
+    getattr(dlpack.Tensor, name).offset for name in ("device_type", "ndim", "code", "shape", "strides", "byte_offset")
+)
+_MAX_NDIM = 64
 
 # By DLPack's code and the size in bytes.
-_TYPES = {(2, 2): np.float16, (2, 4): np.float32, (2, 8): np.float64, (4, 2): ml_dtypes.bfloat16, (6, 1): np.bool_}
-_TYPES |= {(0, 4): np.int32, (0, 8): np.int64, (1, 1): np.uint8}
+_TYPES = {(FLOAT, 2): np.float16, (FLOAT, 4): np.float32, (FLOAT, 8): np.float64, (BRAIN_FLOAT, 2): ml_dtypes.bfloat16}
+_TYPES |= {(SIGNED, 4): np.int32, (SIGNED, 8): np.int64, (UNSIGNED, 1): np.uint8, (BOOL, 1): np.bool_}
 _CODES, _SIZES = 7, 4
 
 # What the built-in knows.
@@ -31,7 +34,7 @@ _ERROR, _MESSAGE = 9, 10
 _is_subtype = c_function("PyType_IsSubtype", 2, types.int32)
 _call_with = c_function("PyObject_CallOneArg", 2)
 _set_error = c_function("PyErr_SetObject", 2, types.void)
-_tensor_space, _strides_space = stack_words(6), stack_words(_MAX_NDIM)
+_tensor_space, _strides_space = stack_words(ctypes.sizeof(dlpack.Tensor) // WORD), stack_words(_MAX_NDIM)
 
 
 @native
@@ -48,14 +51,15 @@ def _is_plain(known: int, tensor: int) -> bool:
 def _view(known: int, tensor: int) -> int:
     """A new reference, or 0."""
     head, strides = _tensor_space(), _strides_space()
-    if not _is_plain(known, tensor) or call(objects.as_integer(tuple_item(known, _DESCRIBE)), tensor, head) & 1:
+    describe = objects.as_integer(tuple_item(known, _DESCRIBE))
+    if not describe or not _is_plain(known, tensor) or call(describe, tensor, head) & 1:
         return 0
     ndim, kind = halves(head + _NDIM)[0], halves(head + _CODE_AND_BITS)[0]
     code, size = kind & 0xFF, kind >> 11 & 0x1F
-    if halves(head + _DEVICE)[0] != _CPU or ndim > _MAX_NDIM or code >= _CODES or not 0 < size <= WORD:
+    if halves(head + _DEVICE)[0] != CPU or ndim > _MAX_NDIM or code >= _CODES or not 0 < size <= WORD:
         return 0
     dtype = tuple_item(tuple_item(known, _DTYPES), code * _SIZES + trailing_zeros(size))
-    if dtype == tuple_item(known, _NONE):
+    if dtype == tuple_item(known, _NONE) or (ndim and not field(head, _STRIDES)):
         return 0
     is_empty = False
     for axis in range(ndim):
@@ -93,10 +97,12 @@ def viewer(tensor: Any, parameter: type, is_lazy: Callable[[Any], bool]) -> Call
     """Return `views(*things)`: a tuple with an array in place of each instance of `tensor`.
 
     It raises `NotImplementedError` for a subclass other than `parameter`, for a tensor whose memory `is_lazy` says
-    does not hold its values, and for any but a dense CPU tensor of a type that the kernels read.
+    does not hold its values, for any but a dense CPU tensor of a type that the kernels read, and for every tensor if
+    the class has no table that we know.
     """
     keys = [(code, 1 << power) for code in range(_CODES) for power in range(_SIZES)]
     dtypes = tuple(np.dtype(_TYPES[key]) if key in _TYPES else None for key in keys)
-    describe = objects.table_entry(tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api", _DESCRIBE_TENSOR)
+    describe = dlpack.describer(tensor)
+    served = "plain tensors on the CPU" if describe else "tensors whose class has the exchange table of DLPack 1"
     known = tensor, parameter, is_lazy, dtypes, describe, objects.array_constructor(), np.ndarray, None, False
-    return objects.built_in(_views, (*known, NotImplementedError, "the kernels read only plain tensors on the CPU"))
+    return objects.built_in(_views, (*known, NotImplementedError, f"the kernels read only {served}"))
