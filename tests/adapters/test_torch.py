@@ -177,7 +177,7 @@ def test_an_empty_batch():
 
 @pytest.mark.parametrize("shape", [(), (7,), (8, 4), (1, 4, 8)])
 def test_normalized_shape_is_checked(shape):
-    with pytest.raises(ValueError, match=r"normalized_shape.*\(4, 8\)"):
+    with pytest.raises(RuntimeError, match="normalized_shape"):
         ours.layer_norm(leaf(4, 8), shape)
 
 
@@ -186,25 +186,32 @@ def ones(*shape, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("call", "kind"),
+    "call",
     [
-        (lambda m: m.layer_norm(ones(8), [8], ones(8, device="meta")), ValueError),
-        (lambda m: m.layer_norm(ones(8), [8], ones(7)), ValueError),
-        (lambda m: m.layer_norm(ones(8, dtype=torch.cfloat), [8]), TypeError),
-        (lambda m: m.layer_norm(ones(2, 8).to_sparse(), [8]), TypeError),
-        (lambda m: m.dropout(ones(8, dtype=torch.cfloat)), TypeError),
-        (lambda m: m.conv3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1, dtype=torch.cfloat)), TypeError),
-        (lambda m: m.conv3d(ones(1, 2, 2, 2), None), TypeError),
-        (lambda m: m.conv2d(ones(1, 2, 2), ones(1, 1, 1, 1), ones(1).double()), RuntimeError),
-        (lambda m: m.conv_transpose3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1), output_padding=None), TypeError),
+        lambda m: m.layer_norm(ones(8), [8], ones(8, device="meta")),
+        lambda m: m.layer_norm(ones(8), [8], ones(7)),
+        lambda m: m.layer_norm(ones(8, dtype=torch.cfloat), [8]),
+        lambda m: m.layer_norm(ones(2, 8).to_sparse(), [8]),
+        lambda m: m.layer_norm(ones(8).long(), [8]),
+        lambda m: m.layer_norm(ones(8), [8], ones(8).long()),
+        lambda m: m.layer_norm(ones(8), [8], ones(8).double()),
+        lambda m: m.rms_norm(ones(8).long(), [8], eps=0.1),
+        lambda m: m.dropout(ones(8).long()),
+        lambda m: m.dropout(ones(8, dtype=torch.cfloat)),
+        lambda m: m.conv3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1, dtype=torch.cfloat)),
+        lambda m: m.conv3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1).double()),
+        lambda m: m.conv3d(ones(1, 2, 2, 2), None),
+        lambda m: m.conv2d(ones(1, 2, 2), ones(1, 1, 1, 1), ones(1).double()),
+        lambda m: m.conv2d(ones(1, 2, 2), ones(1, 1, 1, 1), padding=((1, 0), (0, 1))),
+        lambda m: m.conv_transpose3d(ones(1, 2, 2, 2), ones(1, 1, 1, 1, 1), output_padding=None),
     ],
 )
-def test_an_error_is_of_pytorchs_class_and_of_the_array_functions(call, kind):
+def test_what_pytorch_refuses_raises_its_error(call):
     with pytest.raises((RuntimeError, TypeError)) as theirs:
         call(F)
-    with pytest.raises(kind) as raised:
+    with pytest.raises(theirs.type) as raised:
         call(ours)
-    assert isinstance(raised.value, theirs.type)
+    assert (raised.type, str(raised.value)) == (theirs.type, str(theirs.value))
 
 
 def test_deep_norm_checks_the_shape_of_a_parameter_too():
@@ -213,17 +220,11 @@ def test_deep_norm_checks_the_shape_of_a_parameter_too():
         ours.DeepNorm(7, alpha=1.0, elementwise_affine=False)(x, x)
 
 
-def test_integer_weights():
-    x, weight = leaf(1, 1, 2, 2, 2), torch.tensor([1, -2], dtype=torch.int8)
-    torch.testing.assert_close(ours.layer_norm(x, [2], weight), F.layer_norm(x, [2], weight.double()))
-    weight = weight.view(1, 1, 1, 1, 2)
-    torch.testing.assert_close(ours.conv3d(x, weight), F.conv3d(x, weight.double()))
-
-
 @pytest.mark.parametrize("name", ["conv3d", "conv_transpose3d"])
-def test_padding_may_differ_before_and_after(name):
+def test_a_stored_graph_may_pad_differently_before_and_after(name):
     tensors, padding = (leaf(1, 2, 3, 3, 3), leaf(2, 2, 2, 2, 2), leaf(2)), ((1, 0), (0, 1), (1, 1))
-    y = getattr(ours, name)(*tensors, padding=padding)
+    extra = None if name == "conv3d" else [0] * 3
+    (y,) = torch.ops.fastnorm.convolution(*tensors, [1] * 3, *zip(*padding, strict=True), [1] * 3, extra, 1)
     expected = getattr(fastnorm, name)(*(each.detach().numpy() for each in tensors), padding=padding)
     torch.testing.assert_close(y, torch.from_numpy(expected))
     first, again = (torch.autograd.grad(y.square().sum(), tensors, None, True, twice) for twice in (False, True))

@@ -10,7 +10,7 @@ import fastnorm
 from fastnorm.torch._host import new_contiguous
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import is_small, mirrors, require
+from fastnorm.torch._routes import is_small_and_tame, mirrors, require
 
 
 class _Activation(Operator):
@@ -64,6 +64,10 @@ class _Softmax(Operator):
     def differentiable_gradients(self, dy: Tensor, kept: Tensors, needs: Needs, *options: Any) -> Tensors:
         return [kept[0] * (dy - (dy * kept[0]).sum(options[0], keepdim=True))]
 
+    def in_pytorch(self, x: Tensor, dim: int) -> Tensor:
+        y: Tensor = torch.ops.aten._safe_softmax(x, dim)
+        return y
+
 
 _gelu, _silu, _softmax = _GELU("gelu"), _SiLU("silu"), _Softmax("softmax")
 
@@ -92,7 +96,7 @@ class GELU(Layer, nn.GELU):
     """``torch.nn.GELU`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        function: Any = F.gelu if is_small(input, Smallest.GELU) else gelu
+        function: Any = F.gelu if is_small_and_tame(input, Smallest.GELU) else gelu
         y: Tensor = function(input) if self.approximate == "none" else function(input, approximate=self.approximate)
         return y
 
@@ -103,13 +107,13 @@ class SiLU(Layer, nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         if self.inplace:
             return torch._C._nn.silu_(input)
-        return torch._C._nn.silu(input) if is_small(input, Smallest.ACTIVATION) else silu(input)
+        return torch._C._nn.silu(input) if is_small_and_tame(input, Smallest.ACTIVATION) else silu(input)
 
 
 class Softmax(Layer, nn.Softmax):
     """``torch.nn.Softmax`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.dim is not None and is_small(input, Smallest.ACTIVATION):
+        if self.dim is not None and is_small_and_tame(input, Smallest.ACTIVATION):
             return input.softmax(self.dim)
         return softmax(input, self.dim)

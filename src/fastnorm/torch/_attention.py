@@ -47,7 +47,9 @@ class _Attention(Operator):
         with sdpa_kernel(SDPBackend.MATH):
             weights = F.scaled_dot_product_attention(q, k, identity, mask, 0, causal, scale=scale, enable_gqa=True)
         if p:
-            dropped = self(torch.zeros_like(q), torch.zeros_like(k), identity, None, seed, False, None, p)[0]
+            dropped = self._registered(torch.zeros_like(q), torch.zeros_like(k), identity, None, seed, False, None, p)[
+                0
+            ]
             weights = weights * (dropped != 0) * kept_scale(p)
         return weights @ v.repeat_interleave(q.shape[-3] // v.shape[-3], -3)
 

@@ -10,7 +10,7 @@ import fastnorm
 from fastnorm.torch._host import is_channels_last, new_image
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator
-from fastnorm.torch._routes import is_captured, is_small, mirrors, require
+from fastnorm.torch._routes import is_captured, is_small_and_tame, mirrors, require, suit_a_norm
 
 
 class _ChannelNorm(Operator):
@@ -60,8 +60,10 @@ class _BatchNorm(_ChannelNorm):
 _group_norm, _batch_norm = _GroupNorm("group_norm"), _BatchNorm("batch_norm")
 
 
-def _require_values(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+def _require_values(x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics: Tensor | None) -> None:
     require(not x.is_nested and x.dim() >= 2 and x.numel() > 0 and (bias is None or weight is not None))
+    require(suit_a_norm(x, weight, bias, *statistics))
+    require(not any(each is not None and each.requires_grad for each in statistics))
 
 
 def _update(running: Tensor | None, batch: Tensor, momentum: float) -> None:
@@ -92,7 +94,7 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel and update its running statistics, as ``torch.nn.functional.batch_norm`` does."""
-    _require_values(input, weight, bias)
+    _require_values(input, weight, bias, running_mean, running_var)
     if not training:
         require(running_mean is not None and running_var is not None)
         return _batch_norm(input, weight, bias, running_mean, running_var, eps)[0]
@@ -129,7 +131,7 @@ class GroupNorm(Layer, nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_and_bias(self)
-        return (F.group_norm if is_small(input, Smallest.GROUP_NORM) else group_norm)(
+        return (F.group_norm if is_small_and_tame(input, Smallest.GROUP_NORM) else group_norm)(
             input, self.num_groups, weight, bias, self.eps
         )
 
@@ -138,14 +140,14 @@ class _BatchNormLayer(Layer, nn.modules.batchnorm._BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, torch.fx.Proxy):
             self._check_input_dim(input)
-        buffers, momentum = self._buffers, self.momentum or 0.0
-        if self.training and self.track_running_stats and (batches := buffers["num_batches_tracked"]) is not None:
+        momentum = self.momentum or 0.0
+        if self.training and self.track_running_stats and (batches := self.num_batches_tracked) is not None:
             batches.add_(1)
             momentum = 1 / float(batches) if self.momentum is None else momentum
         is_unused = self.training and not self.track_running_stats
-        mean, var = (None, None) if is_unused else (buffers["running_mean"], buffers["running_var"])
+        mean, var = (None, None) if is_unused else (self.running_mean, self.running_var)
         training = self.training or (mean is None and var is None)
-        return (F.batch_norm if is_small(input, Smallest.BATCH_NORM) else batch_norm)(
+        return (F.batch_norm if is_small_and_tame(input, Smallest.BATCH_NORM) else batch_norm)(
             input, mean, var, *weight_and_bias(self), training, momentum, self.eps
         )
 
@@ -153,7 +155,7 @@ class _BatchNormLayer(Layer, nn.modules.batchnorm._BatchNorm):
 class _InstanceNormLayer(Layer, nn.modules.instancenorm._InstanceNorm):
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
         uses_input = self.training or not self.track_running_stats
-        return (F.instance_norm if is_small(input, Smallest.INSTANCE_NORM) else instance_norm)(
+        return (F.instance_norm if is_small_and_tame(input, Smallest.INSTANCE_NORM) else instance_norm)(
             input,
             self.running_mean,
             self.running_var,

@@ -11,8 +11,8 @@ import fastnorm
 from fastnorm.torch._host import is_channels_last, new_image
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import MIRRORS, as_floats, factors, is_small, mirrors, require
-from fastnorm.torch._windows import Sizes, for_each_axis, padding_of
+from fastnorm.torch._routes import MIRRORS, factors, is_small, mirrors, require
+from fastnorm.torch._windows import Sizes, for_each_axis
 
 # By whether it is transposed, and then by rank.
 IN_PYTORCH = (F.conv1d, F.conv2d, F.conv3d), (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -86,7 +86,7 @@ def geometry_of(
     stride, dilation = for_each_axis("stride", stride, rank, 1), for_each_axis("dilation", dilation, rank, 1)
     extra = None if output_padding is None else for_each_axis("output_padding", output_padding, rank, 0)
     if not isinstance(padding, str):
-        before, after = padding_of(padding, rank)
+        before = after = for_each_axis("padding", padding, rank, 0)
     elif padding == "valid" or (padding == "same" and max(stride) == 1):
         totals = [(taps - 1) * gap if padding == "same" else 0 for taps, gap in zip(kernel, dilation, strict=True)]
         before, after = tuple([total // 2 for total in totals]), tuple([total - total // 2 for total in totals])
@@ -120,20 +120,15 @@ _convolution = _Convolution("convolution")
 
 
 def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    if weight.dim() != rank + 2 or x.dim() not in (rank + 1, rank + 2):
-        raise ValueError(f"input and weight have {x.dim()} and {weight.dim()} axes, expected {rank + 2}")
+    require(weight.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2))
     x, weight, bias = factors(x, weight, bias)
-    if rank == 3:  # these functions take any mix of types
-        x, weight, bias = as_floats(x), as_floats(weight), as_floats(bias)
-    require(rank == 3 or (x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)))
+    require(x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype))
     return _convolution(x, weight, bias, *geometry_of(weight.shape[2:], *options))[0]
 
 
 def _convolve_transposed(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     _, padding, output_padding, _, _ = options
-    if isinstance(padding, str):
-        raise ValueError(f"padding is {padding!r}, expected sizes")
-    require(output_padding is not None)  # which would make it an ordinary convolution
+    require(not isinstance(padding, str) and output_padding is not None)  # which are an ordinary convolution's
     return _convolve(rank, x, weight, bias, *options)
 
 
@@ -246,10 +241,7 @@ class ConvTransposeLayer(Layer, nn.modules.conv._ConvTransposeNd):
         sizes: list[Any] = [self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation]
         extra = self.output_padding if output_size is None else self._output_padding(input, output_size, *sizes)
         arguments = input, *weight_and_bias(self), self.stride, self.padding, extra, self.groups, self.dilation
-        try:
-            y: Tensor = _function(self, input)(*arguments)
-        except RuntimeError:  # the kernels take more mixes of types
-            y = MIRRORS[IN_PYTORCH[True][len(self.stride) - 1]](*arguments)
+        y: Tensor = _function(self, input)(*arguments)
         return y
 
 

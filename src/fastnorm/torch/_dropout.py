@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 import fastnorm
 from fastnorm._plan.arguments import real
+from fastnorm.torch._host import FLOATS
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import as_floats, is_small, mirrors, require
+from fastnorm.torch._routes import is_small, mirrors, require
 
 _MASK_BLOCK = 16  # bytes, to which a packed mask is padded
 
@@ -49,6 +50,10 @@ class _Dropout(Operator):
         bits = kept[0][:, None] >> torch.arange(8, dtype=torch.uint8, device="cpu") & 1
         return [dy * bits.flatten()[: dy.numel()].view(dy.shape) * kept_scale(options[0])]
 
+    def in_pytorch(self, x: Tensor, seed: Tensor, p: float) -> Tensor:
+        kept: Tensor = self._registered(torch.ones_like(x), seed, p)[0] != 0
+        return x * kept * kept_scale(p)
+
 
 _dropout = _Dropout("dropout")
 
@@ -60,12 +65,11 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     It follows ``torch.manual_seed``, but the mask is not the one that PyTorch would draw.
     """
     p = real("p", p)
-    if not 0 <= p <= 1:
-        raise ValueError(f"p is {p}; expected a probability from 0 to 1")
+    require(0 <= p <= 1)
     if not training or p == 0:
         return input
-    require(input.is_cpu)  # before the generator moves on
-    y = _dropout(as_floats(input), new_seed(), p)[0]
+    require(input.is_cpu and input.dtype in FLOATS)  # before the generator moves on
+    y = _dropout(input, new_seed(), p)[0]
     return input.copy_(y) if inplace else y
 
 

@@ -11,7 +11,7 @@ import fastnorm
 from fastnorm.torch._graph import Graph
 from fastnorm.torch._layer import Smallest
 from fastnorm.torch._norms import inferred, rms_norm
-from fastnorm.torch._routes import MIRRORS, is_small
+from fastnorm.torch._routes import MIRRORS, is_small_and_tame
 
 # Two formulas made of these agree everywhere if they agree at a few points.
 _ANALYTIC = {"add", "sub", "mul", "div", "neg", "pow", "exp", "tanh", "sigmoid", "erf"}
@@ -112,7 +112,7 @@ def _whichever_is_faster(theirs: Any, takes_integers: bool) -> Callable[..., Any
 
     def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         try:
-            return (theirs if is_small(x, smallest) else ours)(x, *args, **kwargs)
+            return (theirs if is_small_and_tame(x, smallest, *args) else ours)(x, *args, **kwargs)
         except RuntimeError:
             if not takes_integers or x.is_floating_point() or x.is_complex():
                 raise

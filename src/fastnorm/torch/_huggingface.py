@@ -1,18 +1,27 @@
-"""Attention inside ``transformers`` models, through that library's registry of attention functions."""
+"""Attention inside ``transformers`` models, through that library's registry of attention functions.
 
+Models choose their masks by the implementation's name, so it stays "sdpa". Where the registry holds the stock function
+under that name, it gets one that serves the marked layers and passes every other call on.
+
+Pickles name this module, `KernelMark` and its attribute, and `AttentionConfig`.
+"""
+
+import functools
 import inspect
-import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 import fastnorm
 from fastnorm.torch._attention import scaled_dot_product_attention
 from fastnorm.torch._host import arrays, infer
 from fastnorm.torch._layer import Smallest
-from fastnorm.torch._routes import REFUSALS, is_inference, is_small, is_transformed, require
+from fastnorm.torch._routes import REFUSALS, is_inference, is_small_and_tame, is_transformed, require
 
-_NAME = "fastnorm"
+_MARK, _REGISTRY = "_fastnorm_attention", "ALL_ATTENTION_FUNCTIONS"
 
 
 def _with_heads_last(*arguments: Any, out: Any, **keywords: Any) -> None:
@@ -27,64 +36,88 @@ def _inferred(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: b
     return infer(shape, query.dtype, _with_heads_last, q, k, v, mask=mask, causal=is_causal, scale=scale)
 
 
-def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    mask, dropout, scale = attention_mask, options.get("dropout", 0.0), options.get("scaling")
+def _attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> Tensor | None:
+    """None for a call that is the stock function's."""
     is_usual = options.get("position_bias") is options.get("softcap") is None and not options.get("output_attentions")
-    if is_usual and not is_transformed():
-        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        is_causal = bool(is_causal and mask is None and query.shape[2] > 1)  # one new token sees every key
-        try:
-            if not dropout and is_inference(query, key, value, mask):
-                return _inferred(query, key, value, mask, is_causal, scale), None
-        except REFUSALS:
-            pass
-        if query.is_cpu and not is_small(query, Smallest.ATTENTION):
-            grouped = bool(key.shape[1] != query.shape[1])
-            y = scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
-            )
-            return y.transpose(1, 2).contiguous(), None
-    theirs = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS["sdpa"]
-    return theirs(module, query, key, value, mask, **options)
+    is_patched = F.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention
+    if not is_usual or is_patched or is_transformed():
+        return None
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    is_causal = bool(is_causal and mask is None and query.shape[2] > 1)  # one new token sees every key
+    try:
+        if not dropout and is_inference(query, key, value, mask):
+            return _inferred(query, key, value, mask, is_causal, scale)
+    except REFUSALS:
+        pass
+    if not query.is_cpu or is_small_and_tame(query, Smallest.ATTENTION, key, value):
+        return None
+    grouped = bool(key.shape[1] != query.shape[1])
+    y = scaled_dot_product_attention(query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped)
+    return y.transpose(1, 2).contiguous()
 
 
-class AttentionConfig:
-    """The model's configuration as one attention layer sees it: where that says "sdpa", this names our function.
+@functools.cache
+def _in_place_of(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def sdpa(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **options: Any) -> Any:
+        is_ours = is_marked(module) and not rest
+        y = _attend(module, query, key, value, attention_mask, options) if is_ours else None
+        return stock(module, query, key, value, attention_mask, *rest, **options) if y is None else (y, None)
 
-    The model goes on making masks for "sdpa", and a later change of implementation still reaches the layer.
-    Pickles name this class and its module.
-    """
+    return sdpa
 
-    _config: Any
 
-    def __init__(self, config: Any) -> None:
+def _is_defined_in(namespace: dict[str, Any], function: Any) -> bool:
+    """A wrapper may copy a function's name, but not its globals."""
+    return getattr(function, "__globals__", None) is namespace
+
+
+class KernelMark:
+    """Held by each attention layer that the kernel is to serve. Making or loading one prepares the registry."""
+
+    def __init__(self) -> None:
         from transformers import AttentionInterface
+        from transformers.integrations import sdpa_attention
 
-        AttentionInterface.register(_NAME, _attend)
-        vars(self)["_config"] = config
-
-    @property
-    def _attn_implementation(self) -> Any:
-        chosen = self._config._attn_implementation
-        return _NAME if chosen == "sdpa" else chosen
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._config, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)
+        if _is_defined_in(vars(sdpa_attention), registered := AttentionInterface()["sdpa"]):
+            AttentionInterface.register("sdpa", _in_place_of(registered))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return AttentionConfig, (self._config,)
+        return KernelMark, ()
+
+
+def AttentionConfig(config: Any) -> Any:
+    """Stored models hold a call to this in place of an attention layer's configuration."""
+    return config
+
+
+def _registry_of(module: nn.Module) -> Any:
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    is_asked = inspect.isfunction(forward) and _REGISTRY in forward.__code__.co_names
+    return forward.__globals__.get(_REGISTRY) if is_asked else None
 
 
 def asks_the_registry(module: nn.Module) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return bool(code and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "config" in vars(module))
+    return "config" in vars(module) and _registry_of(module) is not None
 
 
-def redirect_attention(module: Any) -> None:
-    if not isinstance(module.config, AttentionConfig):
-        module.config = AttentionConfig(module.config)
+def redirect_attention(module: nn.Module) -> None:
+    vars(module)[_MARK] = KernelMark()
+
+
+def is_marked(module: Any) -> bool:
+    return hasattr(module, _MARK)
+
+
+def attention_objection(module: Any) -> str | None:
+    """Why a layer that asks the registry does not reach the kernel."""
+    if not is_marked(module):
+        return "it has not been converted"
+    if (chosen := module.config._attn_implementation) != "sdpa":
+        return f"its attention implementation is {chosen!r}, not 'sdpa'"
+    return (
+        None if _is_defined_in(globals(), _registry_of(module)["sdpa"]) else "another function is registered as 'sdpa'"
+    )

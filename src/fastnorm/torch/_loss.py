@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import fastnorm
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import is_small, mirrors, require
+from fastnorm.torch._routes import is_small_and_tame, mirrors, require
 
 
 class _CrossEntropy(Operator):
@@ -60,6 +60,6 @@ class CrossEntropyLoss(Layer, nn.CrossEntropyLoss):
     """``torch.nn.CrossEntropyLoss`` on fastnorm's kernels."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return (F.cross_entropy if is_small(input, Smallest.LOSS) else cross_entropy)(
+        return (F.cross_entropy if is_small_and_tame(input, Smallest.LOSS) else cross_entropy)(
             input, target, self.weight, None, self.ignore_index, None, self.reduction, self.label_smoothing
         )

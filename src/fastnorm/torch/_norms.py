@@ -1,6 +1,5 @@
 """The norms over the last axes."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from fastnorm._plan.arguments import real
 from fastnorm.torch._host import arrays, infer, new_contiguous
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator
-from fastnorm.torch._routes import REFUSALS, as_floats, is_inference, is_small, mirrors, require
+from fastnorm.torch._routes import REFUSALS, is_inference, is_small_and_tame, mirrors, require, suit_a_norm
 
 _Sizes = int | Sequence[int]
 
@@ -107,8 +106,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise the last axes to mean 0 and variance 1, as ``torch.nn.functional.layer_norm`` does."""
-    axes = _count_axes(input, normalized_shape)
-    return _layer_norm(as_floats(input), as_floats(weight), as_floats(bias), axes, real("eps", eps))[0]
+    require(suit_a_norm(input, weight, bias))
+    return _layer_norm(input, weight, bias, _count_axes(input, normalized_shape), real("eps", eps))[0]
 
 
 @mirrors(F.rms_norm)
@@ -117,20 +116,22 @@ def rms_norm(input: Tensor, normalized_shape: _Sizes, weight: Tensor | None = No
 
     The default ``eps`` is PyTorch's: the machine epsilon of float64 for float64 input, and otherwise of float32.
     """
+    require(weight is None or weight.is_floating_point())
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    return _rms_norm(as_floats(input), as_floats(weight), _count_axes(input, normalized_shape), real("eps", eps))[0]
+    return _rms_norm(input, weight, _count_axes(input, normalized_shape), real("eps", eps))[0]
 
 
 @mirrors(_deep_norm.in_pytorch)
 def _weighted_sum_norm(x: Tensor, gx: Tensor, weight: Any, bias: Any, alpha: float, axes: int, eps: float) -> Tensor:
-    return _deep_norm(as_floats(x), as_floats(gx), weight, bias, real("alpha", alpha), axes, real("eps", eps))[0]
+    require(all(each is None or each.is_floating_point() for each in (gx, weight, bias)))
+    return _deep_norm(x, gx, weight, bias, real("alpha", alpha), axes, real("eps", eps))[0]
 
 
 def inferred(kernel: Any, x: Any, weight: Any, bias: Any, eps: Any, shape: Any = None) -> Tensor | None:
     """The short way to a norm of the last axis, if no gradient is wanted and the kernel takes the call."""
     try:
-        if is_inference(x, weight, bias):
+        if is_inference(x, weight, bias) and suit_a_norm(x, weight, bias):
             rows, *affine = arrays.of(x, weight, bias)
             if shape is None or (len(shape) == 1 and rows.shape[-1:] == shape):
                 return infer(rows.shape, x.dtype, kernel, rows, *affine, eps=eps)
@@ -148,11 +149,10 @@ class LayerNorm(Layer, nn.LayerNorm):
             y = inferred(fastnorm.layer_norm, input, weight, bias, self.eps, self.normalized_shape)
             if y is not None:
                 return y
-        if is_small(input, Smallest.LAYER_NORM) and input.itemsize > 2:  # PyTorch rounds 16-bit types more often
-            try:
-                return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
-            except RuntimeError:  # the kernels take more mixes of types
-                pass
+        if (
+            is_small_and_tame(input, Smallest.LAYER_NORM) and input.itemsize > 2
+        ):  # PyTorch rounds 16-bit types more often
+            return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
@@ -161,9 +161,8 @@ class RMSNorm(Layer, nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if is_small(x, Smallest.RMS_NORM) and (weight is None or weight.dtype is x.dtype):
-            with contextlib.suppress(RuntimeError):  # ours names the cause, or takes the type
-                return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
+        if is_small_and_tame(x, Smallest.RMS_NORM) and (weight is None or weight.dtype is x.dtype):
+            return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
         return rms_norm(x, self.normalized_shape, weight, self.eps)
 
 

@@ -1,11 +1,16 @@
 """A pair of kernels as PyTorch sees it: under autograd, and as the operators ``fastnorm::name`` and its backward."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
+from fastnorm.torch._autocast import CASTS
+from fastnorm.torch._flops import FLOPS
 from fastnorm.torch._host import FLOATS, arrays, on_torch_threads
 from fastnorm.torch._routes import are_ordinary, is_captured, is_transformed, require
 
@@ -13,6 +18,7 @@ Needs = Sequence[bool]
 Tensors = Sequence[Any]  # each a tensor or None
 
 _library = torch.library.Library("fastnorm", "DEF")
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 
 
 class Operator:
@@ -36,15 +42,13 @@ class Operator:
 
     def __init__(self, name: str) -> None:
         self._count, options = self.tensors.count("Tensor"), f", {self.options}" if self.options else ""
-        self._registered = _define(name, self.tensors + options, self._listed, self._fake)
+        self._registered = _define(name, self.tensors + options, self._listed, self._fake, self._under_autograd)
         self._registered_backward = _define(
             f"{name}_backward",
             f"Tensor dy, Tensor?[] kept, bool[] needs{options}",
             lambda dy, kept, needs, *rest: _present(self._gradients(dy, kept, needs, rest)),
             lambda dy, kept, needs, *rest: _present(self.new_gradients(dy, kept, needs)),
-        )
-        torch.library.register_autograd(
-            self._registered, lambda ctx, dys: self.differentiate(ctx, dys[0]), setup_context=self._set_up, lib=_library
+            self._backward_under_autograd,
         )
 
     def statistics(self, *arguments: Any) -> list[Tensor]:
@@ -74,7 +78,7 @@ class Operator:
             results: Sequence[Tensor] = self._registered(*arguments)
             return results
         y, statistics = self._run(arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if _wants_gradient(*arguments):
             y = _Attach.apply(*arguments, (self, y, statistics))
         return y, *statistics
 
@@ -89,9 +93,21 @@ class Operator:
     def _fake(self, *arguments: Any) -> list[Tensor]:
         return [self.result(*arguments), *self.statistics(*arguments)]
 
-    def _set_up(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.mark_non_differentiable(*output[1:])
-        self.remember(ctx, inputs, output[0], output[1:])
+    def _under_autograd(self, keys: Any, *arguments: Any) -> list[Tensor]:
+        """``register_autograd`` would drop the tangents of forward mode in silence."""
+        y, *statistics = _beneath_autograd(self._registered, keys, *arguments)
+        if _has_tangent(arguments):
+            y = self.in_pytorch(*arguments)
+        elif _wants_gradient(*arguments):
+            y = _Attach.apply(*arguments, (self, y, statistics))
+        return [y, *statistics]
+
+    def _backward_under_autograd(self, keys: Any, dy: Tensor, kept: Tensors, *rest: Any) -> list[Tensor]:
+        if _has_tangent((dy, *kept)):
+            raise NotImplementedError(f"{self._registered_backward} has no forward-mode derivative")
+        if _wants_gradient(dy, *kept):
+            return _present(self.differentiable_gradients(dy, kept, *rest))
+        return _beneath_autograd(self._registered_backward, keys, dy, kept, *rest)
 
     def remember(self, ctx: Any, arguments: Sequence[Any], y: Tensor, statistics: Tensors) -> None:
         ctx.needs = [each is not None and each.requires_grad for each in arguments[: self.gradients]]
@@ -131,11 +147,35 @@ class _Attach(torch.autograd.Function):
         return *ctx.operator.differentiate(ctx, dy), None
 
 
-def _define(name: str, parameters: str, kernel: Any, fake: Any) -> Any:
+def _define(name: str, parameters: str, kernel: Any, fake: Any, under_autograd: Any) -> Any:
     _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+    overloads = getattr(torch.ops.fastnorm, name)
     _library.impl(name, kernel, "CPU")
+    _library.impl(name, under_autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(f"fastnorm::{name}", fake, lib=_library)
-    return getattr(torch.ops.fastnorm, name).default
+    if name in CASTS:
+        _library.impl(name, functools.partial(_under_autocast, overloads.default, CASTS[name]), "AutocastCPU")
+    if name in FLOPS:
+        register_flop_formula(overloads)(FLOPS[name])
+    return overloads.default
+
+
+def _under_autocast(operator: Any, cast: Any, *arguments: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+        return operator(*cast(*arguments))
+
+
+def _beneath_autograd(operator: Any, keys: Any, *arguments: Any) -> list[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
+
+
+def _wants_gradient(*arguments: Any) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+
+
+def _has_tangent(arguments: Sequence[Any]) -> bool:
+    return any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in arguments)
 
 
 def _alias(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import fastnorm
 from fastnorm.torch._host import is_channels_last, new_image
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import is_small, mirrors, require
+from fastnorm.torch._routes import is_small, is_small_and_tame, mirrors, require
 from fastnorm.torch._windows import Sizes, for_each_axis
 
 _Ints = Sequence[int]
@@ -81,7 +81,7 @@ def _windows(rank: int, x: Tensor, size: Sizes, stride: Sizes | None, padding: S
 
 def _max_pool_layer(layer: Any, x: Tensor, theirs: Any, ours: Any) -> Any:
     options = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
-    if not layer.return_indices and is_small(x, Smallest.POOL):
+    if not layer.return_indices and is_small_and_tame(x, Smallest.POOL):
         return theirs(x, *options)
     return ours(x, *options, layer.return_indices)
 

@@ -3,25 +3,25 @@
 import collections
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 from fastnorm.torch._frozen import Frozen, FrozenLinear
-from fastnorm.torch._huggingface import AttentionConfig
+from fastnorm.torch._huggingface import asks_the_registry, attention_objection
 from fastnorm.torch._layer import is_ours
 from fastnorm.torch._models import check_model
 from fastnorm.torch._rewritten import Rewritten
-from fastnorm.torch._standard import OURS, objection, torch_class
+from fastnorm.torch._standard import OURS, objection, torch_class, unserved_option
 
 
 def _outcome(module: Any) -> tuple[str, str] | None:
     """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
     if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
         return "replaced", ", ".join(dict.fromkeys(graph.gains))
-    if isinstance(config := vars(module).get("config"), AttentionConfig):
-        if (chosen := config._attn_implementation) != "fastnorm":
-            return "left", f"its attention implementation is {chosen!r}, not 'sdpa'"
-        return "replaced", "attention"
-    if torch_class(module) in OURS and (reason := objection(module)):
+    if isinstance(module, jit.ScriptModule):
+        return "left", "it is TorchScript"
+    if asks_the_registry(module):
+        return ("left", reason) if (reason := attention_objection(module)) else ("replaced", "attention")
+    if torch_class(module) in OURS and (reason := objection(module) or unserved_option(module)):
         return "left", reason
     if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
         return "left", f"it is on {min(devices)}"

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, has_torch_function
 from torch.utils._device import DeviceContext
 
-from fastnorm.torch._errors import for_either_caller
+from fastnorm.torch._autocast import lowered
 from fastnorm.torch._host import FLOATS
 
 _P = ParamSpec("_P")
@@ -31,6 +31,7 @@ _MODES = (
     _is_tracing,
     torch._C._is_any_autocast_enabled,
 )
+_TAME = 1e15  # float32 can sum the squares of a small tensor of such values
 _ORDINARY = {Tensor, nn.Parameter, FakeTensor, FunctionalTensor}
 # oneDNN's matrix units multiply bfloat16 several times as fast as any vector code.
 _FASTER_IN_PYTORCH = {torch.bfloat16} if torch.cpu.get_capabilities().get("amx_bf16") else set()
@@ -68,6 +69,20 @@ def is_small(x: Any, smallest: tuple[int, int], uses: int = 1) -> bool:
         return True
 
 
+def is_small_and_tame(x: Any, smallest: tuple[int, int], *others: Any) -> bool:
+    """Whether PyTorch would be done sooner and give the kernel's answer. The two part at infinity, NaN and overflow."""
+    return is_small(x, smallest) and _is_tame(x) and all(map(_is_tame, others))
+
+
+def _is_tame(x: Any) -> bool:
+    if type(x) is not Tensor or not x.is_cpu or x.dtype not in FLOATS or x.is_nested or is_transformed():
+        return True  # no kernel takes it at any size
+    if not x.numel():
+        return True
+    low, high = torch.aminmax(x.detach() if x.requires_grad else x)
+    return low.item() > -_TAME and high.item() < _TAME
+
+
 def are_ordinary(things: Sequence[Any]) -> bool:
     """Whether the tensors among them have no meaning of their own."""
     if not is_captured() and not has_torch_function(things):
@@ -100,15 +115,15 @@ def is_inference(x: Any, *others: Any) -> bool:
 def factors(*tensors: Any) -> tuple[Any, ...]:
     """The arguments of a product. Within ``torch.autocast``, PyTorch lowers their floats, all but float64."""
     if torch.is_autocast_enabled("cpu"):
-        low, lowered = torch.get_autocast_dtype("cpu"), FLOATS - {torch.float64}
-        tensors = tuple([each.to(low) if each is not None and each.dtype in lowered else each for each in tensors])
+        tensors = lowered(*tensors)
     require(tensors[0].dtype not in _FASTER_IN_PYTORCH and not tensors[0].is_nested)
     return tensors
 
 
-def as_floats(x: Any) -> Any:
-    """Integers and bools become float64, as in the array functions."""
-    return x if x is None or x.is_floating_point() or x.is_complex() else x.double()
+def suit_a_norm(x: Tensor, *weights: Tensor | None) -> bool:
+    """Whether PyTorch's norms take these types: all alike, or float32 weights for 16-bit data."""
+    types = {each.dtype for each in weights if each is not None}
+    return types <= {x.dtype} or (types == {torch.float32} and x.dtype.itemsize == 2)
 
 
 class _BeneathSubclass(TorchFunctionMode):
@@ -151,16 +166,9 @@ def mirrors(theirs: Callable[..., Any]) -> Callable[[Callable[_P, Tensor]], Call
                 return _on_pytorch(theirs, args, kwargs)
             try:
                 return ours(*args, **kwargs)
-            except (NotImplementedError, TypeError, IndexError, AttributeError):
-                complaint = None
-            except ValueError as refusal:
-                complaint = refusal.args
-            try:
-                return theirs(*args, **kwargs)
-            except (RuntimeError, TypeError) as error:
-                if shared := for_either_caller(complaint, error, (*args, *kwargs.values())):
-                    raise shared from error
-                raise
+            except (*REFUSALS, IndexError, AttributeError):
+                pass  # so that PyTorch's error, if it has one, stands alone
+            return theirs(*args, **kwargs)
 
         MIRRORS[theirs] = function
         return function

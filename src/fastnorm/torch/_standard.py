@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -45,6 +46,8 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def _has_weight_that_is_no_parameter(module: nn.Module) -> bool:
+    if isinstance(module, nn.CrossEntropyLoss):  # whose `weight` is a buffer, with a number for each class
+        return False
     classes = [vars(kind) for kind in type(module).__mro__ if not is_ours(kind)]
     return any(_WEIGHTS & table.keys() for table in (vars(module), module._buffers, *classes))
 
@@ -54,7 +57,7 @@ def objection(module: nn.Module) -> str | None:
     if has_own_forward(module):
         return "it has its own forward"
     if is_parametrized(module) or _has_weight_that_is_no_parameter(module):
-        return "its weight is parametrised or pruned"
+        return "its weight or bias is parametrised, pruned or otherwise no parameter"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy, and has not been called yet"
     if getattr(module, "padding_mode", "zeros") != "zeros":
@@ -65,3 +68,24 @@ def objection(module: nn.Module) -> str | None:
         if weight.dtype not in FLOATS:
             return f"its weight has type {weight.dtype}"
     return None
+
+
+def unserved_option(module: Any) -> str | None:
+    """A setting for which a converted layer gives every call to PyTorch."""
+    kind = torch_class(module).__name__
+    if kind == "CrossEntropyLoss":
+        lacking = {"class weights": module.weight is not None, "label smoothing": module.label_smoothing}
+    elif kind.startswith("MaxPool"):
+        lacking = {"dilation": np.max(module.dilation) > 1, "indices": module.return_indices}
+    elif kind.startswith("AvgPool"):
+        lacking = {"divisor_override": getattr(module, "divisor_override", None) is not None}
+    elif kind.startswith("InstanceNorm"):
+        lacking = {"running statistics": module.running_mean is not None}
+    elif kind == "MultiheadAttention":
+        lacking = {"add_bias_kv": module.bias_k is not None, "add_zero_attn": module.add_zero_attn}
+    else:
+        lacking = {
+            "form in place": kind == "SiLU" and module.inplace,
+            "implicit dim": kind == "Softmax" and module.dim is None,
+        }
+    return next((f"its kernel has no {name}" for name, is_set in lacking.items() if is_set), None)

@@ -6,7 +6,8 @@ import inspect
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx, nn
+import numpy as np
+from torch import Tensor, fx, jit, nn
 
 from fastnorm.torch._layer import original_class
 from fastnorm.torch._proxies import Proxy
@@ -53,7 +54,8 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor):
             raise UntraceableError("it uses a tensor that is neither a parameter nor a buffer")
-        return super().create_arg(a)
+        # The graph's source would spell a NumPy scalar by a name that it does not import.
+        return super().create_arg(a.item() if isinstance(a, np.generic) else a)
 
     def _stand_in(self, module: nn.Module, path: str) -> Any:
         if path and type(module).__call__ is not nn.Module.__call__:
@@ -139,7 +141,8 @@ def count_inputs(module: nn.Module) -> int:
 
 def trace(module: nn.Module, inlines: bool) -> Trace | None:
     """None if no graph says all that the forward pass does. With `inlines`, it runs through the children too."""
-    if not can_look_into(module) or not count_inputs(module):
+    has_script = any(isinstance(each, jit.ScriptModule) for each in module.modules())
+    if has_script or not can_look_into(module) or not count_inputs(module):
         return None
     collects = gc.isenabled()
     gc.disable()  # or a finaliser could run under the watch, as if the module had called it

@@ -10,12 +10,16 @@ from fastnorm.torch._activations import gelu
 from fastnorm.torch._attention import scaled_dot_product_attention
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._linear import linear
-from fastnorm.torch._routes import is_small
+from fastnorm.torch._routes import is_small_and_tame
 
 
-def _is_worth_serving(x: Any, attention: Any) -> bool:
-    smallest = getattr(attention, "_smallest", Smallest.ATTENTION)
-    return not isinstance(x, torch.fx.Proxy) and not is_small(x, smallest) and x.is_cpu and not x.is_nested
+def _is_worth_serving(attention: Any, inputs: tuple[Any, ...], *masks: Tensor | None) -> bool:
+    """A masked call always is: PyTorch's fused layers read a float mask as bools, and give NaN for a hidden row."""
+    x, smallest = inputs[0], getattr(attention, "_smallest", Smallest.ATTENTION)
+    if isinstance(x, torch.fx.Proxy) or not x.is_cpu or x.is_nested:
+        return False
+    others = [each for each in inputs if each is not x]
+    return any(mask is not None for mask in masks) or not is_small_and_tame(x, smallest, *others)
 
 
 def _is_mask(mask: Tensor | None, *shapes: tuple[int, ...]) -> bool:
@@ -66,7 +70,11 @@ class MultiheadAttention(Layer, nn.MultiheadAttention):
         return self._project_out(y.permute(back).flatten(2)), None
 
     def _serves(self, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None) -> bool:
-        if not _is_worth_serving(query, self) or self.bias_k is not None or self.add_zero_attn:
+        if (
+            not _is_worth_serving(self, (query, key, value), padding, mask)
+            or self.bias_k is not None
+            or self.add_zero_attn
+        ):
             return False
         if not query.dim() == key.dim() == value.dim() == 3 or key.shape[:2] != value.shape[:2]:
             return False
@@ -93,7 +101,7 @@ class MultiheadAttention(Layer, nn.MultiheadAttention):
 
 def _feed_forward(layer: Any, x: Tensor) -> Any:
     activation = layer.activation
-    if activation is F.gelu and not is_small(x, Smallest.GELU):
+    if activation is F.gelu and not is_small_and_tame(x, Smallest.GELU):
         activation = gelu
     return layer.linear2(layer.dropout(activation(layer.linear1(x))))
 
@@ -108,7 +116,8 @@ class TransformerEncoderLayer(Layer, nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if not _is_worth_serving(src, self.self_attn) or (is_causal and src_mask is None):
+        is_served = _is_worth_serving(self.self_attn, (src,), src_mask, src_key_padding_mask)
+        if not is_served or (is_causal and src_mask is None):
             return nn.TransformerEncoderLayer.forward(self, src, src_mask, src_key_padding_mask, is_causal)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), src_mask, src_key_padding_mask, is_causal)
