@@ -164,7 +164,7 @@ def reduction_rows():
     axes = [({"axis": 2}, AxisError), ({"axis": [0, -3]}, AxisError), ({"axis": (1, -1)}, ValueError)]
     axes += [({"axis": 1.0}, TypeError, None), ({"axis": (1.0,)}, TypeError, None)]
     for op in "sum", "mean":
-        yield from refusals(op, {"x": ones(4, 6), "axis": 1}, *axes)
+        yield from refusals(op, {"a": ones(4, 6), "axis": 1}, *axes)
         yield from refusals(
             f"{op}_backward",
             {"dy": ones(4), "shape": (4, 6), "axis": 1},
@@ -178,7 +178,7 @@ def reduction_rows():
     yield from refusals(
         "broadcast_to_backward", {"dy": ones(4, 6), "shape": (4, 1)}, *shapes, ({"shape": (4, 1.0)}, TypeError)
     )
-    yield from refusals("broadcast_to", {"x": ones(4, 1), "shape": (4, 6)}, ({"shape": (3, 6)}, ValueError))
+    yield from refusals("broadcast_to", {"array": ones(4, 1), "shape": (4, 6)}, ({"shape": (3, 6)}, ValueError))
 
 
 def inference_rows():

@@ -221,24 +221,20 @@ def test_plain_data_takes_the_kernels(rng, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("dtype", [f32, np.int64])
-def test_the_name_x_and_a_list_of_axes(dtype):
+def test_a_list_of_axes(dtype):
     x = np.ones((2, 3), dtype)
-    assert fn.sum(x=x, axis=[1], keepdims=True).tolist() == [[3], [3]]
-    assert fn.mean(x=x, axis=range(2)) == 1
-    assert fn.broadcast_to(x=x, shape=(4, 2, 3)).dtype == dtype
+    assert fn.sum(x, axis=[1], keepdims=True).tolist() == [[3], [3]]
+    assert fn.mean(x, axis=range(2)) == 1
 
 
-@pytest.mark.parametrize(("name", "first"), [("sum", "a"), ("mean", "a"), ("broadcast_to", "array")])
-def test_the_array_is_given_exactly_once(name, first):
-    with pytest.raises(TypeError, match=f"{first} is missing"):
-        getattr(fn, name)()
-    with pytest.raises(TypeError, match=f"{first} and x"):
-        getattr(fn, name)(np.ones(2), x=np.ones(2))
+@pytest.mark.parametrize("name", ["sum", "mean", "broadcast_to"])
+def test_the_parameters_are_numpys(name):
+    def outline(module):
+        return [
+            (p.name, p.kind, p.default is p.empty) for p in inspect.signature(getattr(module, name)).parameters.values()
+        ]
 
-
-def test_broadcasting_needs_a_shape():
-    with pytest.raises(TypeError, match="shape is missing"):
-        fn.broadcast_to(np.ones(2))
+    assert outline(fn) == outline(np)
 
 
 def test_broadcasting_keeps_a_large_integer():

@@ -37,12 +37,3 @@ def for_numpy(name: str, thing: Any) -> Any:
     """`thing` itself, or an array if it is a tensor, which NumPy may fail to read. The result may outlive the call."""
     is_tensor = hasattr(thing, "__dlpack__") and not isinstance(thing, np.ndarray) and not has_own_meaning(thing)
     return plain_array(name, thing, lasting=True) if is_tensor else thing
-
-
-def first_argument(name: str, given: Any, x: Any) -> Any:
-    """The array that was passed under NumPy's name for it, or as `x`."""
-    if given is ABSENT and x is ABSENT:
-        raise TypeError(f"{name} is missing, expected an array")
-    if given is not ABSENT and x is not ABSENT:
-        raise TypeError(f"{name} and x are both given, expected one: they name the same argument")
-    return x if given is ABSENT else given

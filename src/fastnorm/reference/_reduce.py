@@ -17,24 +17,24 @@ def _kept(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
 
 
 @quiet
-def sum(x: ArrayLike, axis: Ints | None = None, *, keepdims: bool = False) -> Array:
+def sum(a: ArrayLike, axis: Ints | None = None, *, keepdims: bool = False) -> Array:
     """The sum over `axis`."""
-    axes = sorted_axes(axis, np.ndim(x))
+    axes = sorted_axes(axis, np.ndim(a))
     last = tuple(range(-len(axes), 0))
     # NumPy sums pairwise only along contiguous axes. Along the others its error grows with the length.
-    total: Array = wide(np.moveaxis(np.asarray(x), axes, last)).sum(last)
+    total: Array = wide(np.moveaxis(np.asarray(a), axes, last)).sum(last)
     return np.expand_dims(total, axes) if keepdims else total
 
 
 @quiet
-def mean(x: ArrayLike, axis: Ints | None = None, *, keepdims: bool = False) -> Array:
+def mean(a: ArrayLike, axis: Ints | None = None, *, keepdims: bool = False) -> Array:
     """The mean over `axis`; NaN if there is nothing to average."""
-    return sum(x, axis, keepdims=keepdims) / math.prod(np.shape(x)[i] for i in sorted_axes(axis, np.ndim(x)))
+    return sum(a, axis, keepdims=keepdims) / math.prod(np.shape(a)[i] for i in sorted_axes(axis, np.ndim(a)))
 
 
-def broadcast_to(x: ArrayLike, shape: Sequence[int]) -> Array:
-    """`x` repeated to fill `shape`."""
-    return np.broadcast_to(wide(x), shape)
+def broadcast_to(array: ArrayLike, shape: Sequence[int]) -> Array:
+    """`array` repeated to fill `shape`."""
+    return np.broadcast_to(wide(array), shape)
 
 
 def sum_backward(dy: ArrayLike, shape: Sequence[int], axis: Ints | None = None) -> Array:

@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from fastnorm._ops.reduce.plan import plan_reduction, plan_spread, plan_unbroadcast
 from fastnorm._plan.arguments import ArrayLike, Axes, integers, plain_array
-from fastnorm._plan.drop_in import ABSENT, first_argument, for_numpy, has_own_meaning
+from fastnorm._plan.drop_in import ABSENT, for_numpy, has_own_meaning
 from fastnorm._plan.operation import operation
 
 _reduce = operation(plan_reduction)
@@ -15,15 +15,11 @@ _spread = operation(plan_spread)
 _unbroadcast = operation(plan_unbroadcast)
 
 
-def _reduction(
-    average: bool, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any, x: Any
-) -> Any:
-    is_plain = type(a) is ndarray and x is ABSENT and (out is None or type(out) is ndarray)
-    if not is_plain:
-        a = first_argument("a", a, x)
-        if not has_own_meaning(a, "mean" if average else "sum"):
-            is_plain = not has_own_meaning(out)
-            a = plain_array("a", a) if is_plain else for_numpy("a", a)
+def _reduction(average: bool, a: Any, axis: Any, dtype: Any, out: Any, keepdims: Any, initial: Any, where: Any) -> Any:
+    is_plain = type(a) is ndarray and (out is None or type(out) is ndarray)
+    if not is_plain and not has_own_meaning(a, "mean" if average else "sum"):
+        is_plain = not has_own_meaning(out)
+        a = plain_array("a", a) if is_plain else for_numpy("a", a)
     if is_plain and dtype is None and initial is where is ABSENT and (keepdims is ABSENT or type(keepdims) is bool):
         try:
             axes = axis if axis is None or type(axis) is int else integers("axis", axis)
@@ -32,10 +28,8 @@ def _reduction(
             pass
         else:
             return result if result.ndim or out is not None else result[()]
-    if isinstance(a, (ndarray, np.generic)) and isinstance(
-        axis, (list, range, ndarray)
-    ):  # NumPy takes no sequence but a tuple
-        axis = integers("axis", axis)
+    if isinstance(a, (ndarray, np.generic)) and isinstance(axis, (list, range, ndarray)):
+        axis = integers("axis", axis)  # NumPy takes no sequence but a tuple
     # Other libraries' versions of these functions lack some of the arguments.
     given = {name: value for name, value in (("axis", axis), ("dtype", dtype), ("out", out)) if value is not None}
     further = ("keepdims", keepdims), ("initial", initial), ("where", where)
@@ -44,15 +38,13 @@ def _reduction(
 
 
 def sum(
-    a: ArrayLike = ABSENT,
+    a: ArrayLike,
     axis: Axes | None = None,
     dtype: Any = None,
     out: np.ndarray | None = None,
     keepdims: bool = ABSENT,
     initial: Any = ABSENT,
     where: ArrayLike = ABSENT,
-    *,
-    x: ArrayLike = ABSENT,
 ) -> Any:
     """Sum over the given axes, as `numpy.sum` does, with partial sums kept in float64.
 
@@ -69,8 +61,6 @@ def sum(
         Keep the summed axes, with size 1.
     dtype, initial, where : optional
         Any of these sends the call to NumPy.
-    x : array_like, optional
-        Another name for `a`.
 
     Returns
     -------
@@ -82,24 +72,23 @@ def sum(
     >>> fn.sum(np.float32([[1, 2], [3, 4]]), axis=0)
     array([4., 6.], dtype=float32)
     """
-    return _reduction(False, a, axis, dtype, out, keepdims, initial, where, x)
+    return _reduction(False, a, axis, dtype, out, keepdims, initial, where)
 
 
 def mean(
-    a: ArrayLike = ABSENT,
+    a: ArrayLike,
     axis: Axes | None = None,
     dtype: Any = None,
     out: np.ndarray | None = None,
     keepdims: bool = ABSENT,
     *,
     where: ArrayLike = ABSENT,
-    x: ArrayLike = ABSENT,
 ) -> Any:
     """Average over the given axes, as `numpy.mean` does. The mean of nothing is NaN.
 
     Parameters
     ----------
-    a, axis, dtype, out, keepdims, where, x
+    a, axis, dtype, out, keepdims, where
         As for `sum`.
 
     Returns
@@ -112,7 +101,7 @@ def mean(
     >>> float(fn.mean(np.float16([60000, 40000])))
     49984.0
     """
-    return _reduction(True, a, axis, dtype, out, keepdims, ABSENT, where, x)
+    return _reduction(True, a, axis, dtype, out, keepdims, ABSENT, where)
 
 
 def sum_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -164,7 +153,7 @@ def mean_backward(dy: ArrayLike, shape: Axes, axis: Axes | None = None, *, out: 
     return _spread((integers("axis", axis), True), dy, shape, out)
 
 
-def broadcast_to(array: ArrayLike = ABSENT, shape: Axes = ABSENT, subok: bool = False, *, x: ArrayLike = ABSENT) -> Any:
+def broadcast_to(array: ArrayLike, shape: Axes, subok: bool = False) -> Any:
     """Return a read-only view of `array` in a larger shape, as `numpy.broadcast_to` does.
 
     Parameters
@@ -174,8 +163,6 @@ def broadcast_to(array: ArrayLike = ABSENT, shape: Axes = ABSENT, subok: bool = 
     shape : int or sequence of int
     subok : bool
         Keep a subclass of ndarray.
-    x : array_like, optional
-        Another name for `array`.
 
     Returns
     -------
@@ -187,9 +174,7 @@ def broadcast_to(array: ArrayLike = ABSENT, shape: Axes = ABSENT, subok: bool = 
     array([[1., 2.],
            [1., 2.]])
     """
-    array = for_numpy("array", first_argument("array", array, x))
-    if shape is ABSENT:
-        raise TypeError("shape is missing, expected an integer or a sequence of them")
+    array = for_numpy("array", array)
     return np.broadcast_to(array, shape) if subok is False else np.broadcast_to(array, shape, subok=subok)
 
 
