@@ -1,6 +1,6 @@
 """PyTorch models, modules and functions on fastnorm's kernels.
 
-`optimize` makes a frozen copy of a model for inference, and `convert` changes one in place for training. The functions
+`optimize` makes a copy of a model for inference, and `convert` changes one in place for training. The functions
 have the signatures of ``torch.nn.functional``, and the modules are subclasses of their ``torch.nn`` namesakes. Whatever
 the kernels do not serve runs on PyTorch.
 
@@ -14,6 +14,7 @@ Examples
 True
 """
 
+import fastnorm.torch._format_1  # noqa: F401 (it gives old pickles their names)
 from fastnorm.torch._activations import GELU, SiLU, Softmax, gelu, silu, softmax
 from fastnorm.torch._attention import scaled_dot_product_attention
 from fastnorm.torch._channel_norms import (
@@ -47,6 +48,7 @@ from fastnorm.torch._linear import Linear, linear
 from fastnorm.torch._loss import CrossEntropyLoss, cross_entropy
 from fastnorm.torch._models import convert, optimize
 from fastnorm.torch._norms import DeepNorm, LayerNorm, RMSNorm, layer_norm, rms_norm
+from fastnorm.torch._pickles import rebuild
 from fastnorm.torch._pooling import (
     AvgPool1d,
     AvgPool2d,
@@ -118,6 +120,7 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "optimize",
+    "rebuild",
     "report",
     "rms_norm",
     "scaled_dot_product_attention",

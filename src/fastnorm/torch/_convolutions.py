@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fastnorm
-from fastnorm.torch._host import is_channels_last, new_image
+from fastnorm.torch._host import arrays, is_channels_last, new_image, on_torch_threads
 from fastnorm.torch._layer import Layer, Smallest, weight_and_bias
 from fastnorm.torch._operator import Needs, Operator, Tensors
-from fastnorm.torch._routes import MIRRORS, factors, is_small, mirrors, require
+from fastnorm.torch._packed import PackedTensor, filter_of, traceable
+from fastnorm.torch._routes import MIRRORS, factors, is_inference, is_small, mirrors, require
 from fastnorm.torch._windows import Sizes, for_each_axis
 
 # By whether it is transposed, and then by rank.
@@ -27,7 +28,7 @@ _BACKWARD: Any = (
 
 
 class Geometry(NamedTuple):
-    """A convolution's options, with a size for each axis. Pickles name this class and keep its fields in order."""
+    """A convolution's options, with a size for each axis."""
 
     stride: Sequence[int]
     before: Sequence[int]  # the padding on either side
@@ -119,8 +120,27 @@ class _Convolution(Operator):
 _convolution = _Convolution("convolution")
 
 
+def packed_convolution(
+    x: Tensor,
+    weight: fastnorm.PackedFilter,
+    bias: Any,
+    geometry: Geometry,
+    channels_last: bool,
+    activation: str | None = None,
+    residual: Any = None,
+) -> Tensor:
+    y = new_image(x, geometry.result_shape(x.shape, weight.shape), channels_last)
+    source, bias, addend, out = arrays.of(x, bias, residual, y)
+    on_torch_threads(geometry.forward, source, weight, bias, activation=activation, residual=addend, out=out)
+    return y
+
+
 def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     require(weight.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2))
+    if type(weight) is PackedTensor:
+        require(is_inference(x, weight, bias))
+        packed, channels_last = filter_of(x, weight, bias).packed(), is_channels_last(x) or is_channels_last(weight)
+        return packed_convolution(x, packed, bias, geometry_of(packed.shape[2:], *options), channels_last)
     x, weight, bias = factors(x, weight, bias)
     require(x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype))
     return _convolution(x, weight, bias, *geometry_of(weight.shape[2:], *options))[0]
@@ -219,12 +239,14 @@ def conv_transpose3d(
     return _convolve_transposed(3, input, weight, bias, stride, padding, output_padding, dilation, groups)
 
 
-def _function(layer: Any, x: Tensor) -> Any:
-    """PyTorch's or ours, whichever is faster."""
+def _run(layer: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """On PyTorch's function or ours, whichever is faster."""
     theirs = IN_PYTORCH[layer.transposed][len(layer.stride) - 1]
     uses = layer.out_channels * math.prod(layer.kernel_size)
     is_theirs = is_small(x, Smallest.CONVOLUTION, uses) and x.itemsize > 2  # it rounds 16-bit sums more often
-    return theirs if is_theirs else MIRRORS[theirs]
+    function: Any = theirs if is_theirs and type(weight) is not PackedTensor else MIRRORS[theirs]
+    y: Tensor = function(x, traceable(weight), *rest)
+    return y
 
 
 class ConvLayer(Layer, nn.modules.conv._ConvNd):
@@ -232,17 +254,14 @@ class ConvLayer(Layer, nn.modules.conv._ConvNd):
         weight, bias = weight_and_bias(self)
         if self.padding_mode != "zeros":
             return self._conv_forward(input, weight, bias)
-        y: Tensor = _function(self, input)(input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-        return y
+        return _run(self, input, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
 class ConvTransposeLayer(Layer, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         sizes: list[Any] = [self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation]
         extra = self.output_padding if output_size is None else self._output_padding(input, output_size, *sizes)
-        arguments = input, *weight_and_bias(self), self.stride, self.padding, extra, self.groups, self.dilation
-        y: Tensor = _function(self, input)(*arguments)
-        return y
+        return _run(self, input, *weight_and_bias(self), self.stride, self.padding, extra, self.groups, self.dilation)
 
 
 class Conv1d(ConvLayer, nn.Conv1d):

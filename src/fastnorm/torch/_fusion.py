@@ -1,18 +1,22 @@
 """Folding into a packed layer's call what alone reads its result: a batch norm, a residual and an activation."""
 
-import copy
-from collections.abc import Callable
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from fastnorm.torch._frozen import Frozen
+from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer
+from fastnorm.torch._folding import FoldedConvolution
 from fastnorm.torch._graph import Graph
-from fastnorm.torch._host import FLOATS, made_contiguous
-from fastnorm.torch._packed import PackedConvolution, PackedLinear
-from fastnorm.torch._routes import REFUSALS, require
+from fastnorm.torch._host import made_contiguous
+from fastnorm.torch._layer import weight_and_bias
+from fastnorm.torch._linear import Linear, packed_linear
+from fastnorm.torch._packed import PackedTensor
+from fastnorm.torch._routes import REFUSALS
 
 _Step = Callable[[Any, Any], Any]  # of the value so far, and the residual
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alphadropout", "featurealphadropout"}
@@ -24,7 +28,7 @@ class Fused:
     __name__ = "fused"
 
     def __init__(self, packed: Any, layer: Callable[[Any], Any]) -> None:
-        self.packed, self.is_convolution = packed, isinstance(packed, PackedConvolution)
+        self.packed, self.is_convolution = packed, isinstance(packed, FoldedConvolution)
         self.activation: str | None = None
         self.residual_comes_first = False
         self.steps: list[_Step] = [lambda x, residual: layer(x)]
@@ -39,27 +43,6 @@ class Fused:
         return made_contiguous(x) if layout == (False,) else x
 
 
-class _PackedLater:
-    """A weight that the model holds as a plain parameter. A graph that never runs packs nothing."""
-
-    def __init__(self, weight: Tensor, is_transposed: bool, bias: Tensor | None, quantize: str | None) -> None:
-        self._weight, self._is_transposed, self._bias, self._quantize = weight, is_transposed, bias, quantize
-        self._packed: PackedLinear | None = None
-
-    def _matrix(self) -> Tensor:
-        """A view that was kept would not follow the model's `to`."""
-        return self._weight.T if self._is_transposed else self._weight
-
-    def in_pytorch(self, x: Tensor) -> Tensor:
-        return F.linear(x, self._matrix(), self._bias)
-
-    def __call__(self, *arguments: Any) -> Tensor:
-        if self._packed is None:
-            require(self._weight.is_cpu and self._weight.dtype in FLOATS)
-            self._packed = PackedLinear(self._matrix(), self._bias, self._quantize)
-        return self._packed(*arguments)
-
-
 def fused_call(node: Any) -> Fused | None:
     return node.target if isinstance(node, fx.Node) and isinstance(node.target, Fused) else None
 
@@ -72,26 +55,43 @@ def drop_identities(graph: Graph) -> None:
             graph.bypass(node, node.args[0])
 
 
-def _is_fixed(graph: Graph, node: Any, axes: int) -> bool:
-    """Whether it is a plain parameter that only products read. A buffer is state, which the model may update."""
-    weight = graph.weight(node)
-    is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided and weight.dim() == axes
-    return is_plain and all(user.target in (F.linear, torch.addmm) for user in node.users)
-
-
-def _as_fused(graph: Graph, node: fx.Node, quantize: str | None) -> tuple[Fused, Any] | None:
-    """With its input."""
-    layer = graph.layer(node)
-    if isinstance(layer, Frozen):
-        return Fused(layer._packed, layer), node.args[0]
+def _operands_of_product(node: fx.Node) -> tuple[Any, ...]:
+    """The input, the weight and the bias, or nothing for another node."""
     if node.kwargs or node.target not in (F.linear, torch.addmm) or len(node.args) < 2:
+        return ()
+    return (*node.args, None)[:3] if node.target is F.linear else (*node.args[1:], node.args[0])
+
+
+def own_matrices(graph: Graph) -> Iterator[tuple[str, bool]]:
+    """The names of the tensors that the graph uses only as a layer's weight, and whether each is transposed."""
+    for node in graph.fx.find_nodes(op="get_attr"):
+        if node.users and all(_operands_of_product(user)[1:2] == (node,) for user in node.users):
+            yield node.target, next(iter(node.users)).target is torch.addmm
+
+
+def _reader(graph: Graph, node: Any) -> Callable[[], Any]:
+    if node is None:
+        return lambda: None
+    owner, _, name = node.target.rpartition(".")
+    return functools.partial(getattr, weakref.proxy(graph.root.get_submodule(owner)), name)
+
+
+def _as_fused(graph: Graph, node: fx.Node) -> tuple[Fused, Any] | None:
+    """With its input. Each call reads the weights that the modules then hold."""
+    layer = graph.layer(node)
+    if isinstance(layer, (Linear, ConvLayer, ConvTransposeLayer)) and type(layer.weight) is PackedTensor:
+        if isinstance(layer, Linear):
+            return Fused(lambda x, *rest: packed_linear(x, *weight_and_bias(layer), *rest), layer), node.args[0]
+        return Fused(FoldedConvolution(layer), layer), node.args[0]
+    x, weight, bias = _operands_of_product(node) or (None,) * 3
+    if type(graph.weight(weight)) is not PackedTensor or (bias is not None and graph.weight(bias) is None):
         return None
-    x, weight, bias = (*node.args, None)[:3] if node.target is F.linear else (*node.args[1:], node.args[0])
-    if not _is_fixed(graph, weight, 2) or not (bias is None or _is_fixed(graph, bias, 1)):
-        return None
-    packed = _PackedLater(graph.weight(weight), node.target is torch.addmm, graph.weight(bias), quantize)
     graph.gains.append("its weight is packed")
-    return Fused(packed, packed.in_pytorch), x
+    matrix, vector, transposed = _reader(graph, weight), _reader(graph, bias), node.target is torch.addmm
+    return Fused(
+        lambda x, activation, residual: packed_linear(x, matrix(), vector(), activation, residual, transposed),
+        lambda x: torch.addmm(vector(), x, matrix()) if transposed else F.linear(x, matrix(), vector()),
+    ), x
 
 
 def _step(graph: Graph, node: fx.Node, value: fx.Node) -> _Step:
@@ -111,10 +111,8 @@ def _step(graph: Graph, node: fx.Node, value: fx.Node) -> _Step:
 def _can_fold(norm: Any, fused: Fused) -> bool:
     if not isinstance(norm, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)) or not fused.is_convolution:
         return False
-    weight, geometry = fused.packed.weight, fused.packed.geometry
-    channels = weight.shape[1] * geometry.groups if geometry.output_padding else weight.shape[0]
     has_statistics = not norm.training and norm.running_mean is not None and norm.running_var is not None
-    return has_statistics and len(fused.steps) == 1 and norm.num_features == channels
+    return has_statistics and len(fused.steps) == 1 and norm.num_features == fused.packed.layer.out_channels
 
 
 def _absorb(graph: Graph, node: fx.Node, call: Any) -> bool:
@@ -125,7 +123,6 @@ def _absorb(graph: Graph, node: fx.Node, call: Any) -> bool:
     x, residual = call.args
     # A convolution adds its residual before the activation, and a linear layer after it.
     if _can_fold(graph.layer(node), fused):
-        fused.packed = copy.copy(fused.packed)
         fused.packed.norm, gain = graph.layer(node), "batch norm folded"
     elif graph.activation(node) and not fused.activation and (fused.is_convolution or residual is None):
         fused.activation, gain = graph.activation(node), "activation fused"
@@ -146,9 +143,9 @@ def _absorb(graph: Graph, node: fx.Node, call: Any) -> bool:
     return True
 
 
-def fuse(graph: Graph, quantize: str | None) -> None:
+def fuse(graph: Graph) -> None:
     for node in graph.nodes():
-        if found := _as_fused(graph, node, quantize):
+        if found := _as_fused(graph, node):
             graph.replace(node, *found, None)
         elif node.op.startswith("call"):
             any(_absorb(graph, node, each) for each in graph.operands(node))

@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from fastnorm.torch._proxies import in_place
 from fastnorm.torch._standard import torch_class
-from fastnorm.torch._tracing import Trace, is_known
+from fastnorm.torch._tracing import Trace, is_known, trace
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "concatenate": "cat"}
 _PLAIN_ACTIVATIONS = {"relu", "relu6", "silu"}
@@ -23,8 +23,8 @@ def _is_foreign(node: fx.Node) -> bool:
 
 
 class Graph:
-    def __init__(self, root: nn.Module, trace: Trace) -> None:
-        self.root, self.fx, self.settings = root, trace.graph, trace.settings
+    def __init__(self, root: nn.Module, traced: Trace) -> None:
+        self.root, self.fx, self.settings = root, traced.graph, traced.settings
         self.gains: list[str] = []  # for the report
 
     def nodes(self) -> Iterator[fx.Node]:
@@ -116,3 +116,7 @@ class Graph:
         for each in inputs:
             if not each.users and not each._erased and each is not kept and each.op != "placeholder":
                 self._erase(each, kept)
+
+
+def graph_of(module: nn.Module, inlines: bool) -> Graph | None:
+    return Graph(module, traced) if (traced := trace(module, inlines)) else None

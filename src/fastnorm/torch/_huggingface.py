@@ -2,8 +2,6 @@
 
 Models choose their masks by the implementation's name, so it stays "sdpa". Where the registry holds the stock function
 under that name, it gets one that serves the marked layers and passes every other call on.
-
-Pickles name this module, `KernelMark` and its attribute, and `AttentionConfig`.
 """
 
 import functools
@@ -19,9 +17,11 @@ import fastnorm
 from fastnorm.torch._attention import scaled_dot_product_attention
 from fastnorm.torch._host import arrays, infer
 from fastnorm.torch._layer import Smallest
+from fastnorm.torch._pickles import rebuilds, stored
 from fastnorm.torch._routes import REFUSALS, is_inference, is_small_and_tame, is_transformed, require
 
-_MARK, _REGISTRY = "_fastnorm_attention", "ALL_ATTENTION_FUNCTIONS"
+_MARK = "_fastnorm_attention"  # stored models hold this attribute
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 
 
 def _with_heads_last(*arguments: Any, out: Any, **keywords: Any) -> None:
@@ -75,6 +75,7 @@ def _is_defined_in(namespace: dict[str, Any], function: Any) -> bool:
     return getattr(function, "__globals__", None) is namespace
 
 
+@rebuilds("attention mark")
 class KernelMark:
     """Held by each attention layer that the kernel is to serve. Making or loading one prepares the registry."""
 
@@ -86,12 +87,7 @@ class KernelMark:
             AttentionInterface.register("sdpa", _in_place_of(registered))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KernelMark, ()
-
-
-def AttentionConfig(config: Any) -> Any:
-    """Stored models hold a call to this in place of an attention layer's configuration."""
-    return config
+        return stored("attention mark")
 
 
 def _registry_of(module: nn.Module) -> Any:

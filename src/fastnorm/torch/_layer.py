@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastnorm.torch._packed import pin_for_torchscript
+from fastnorm.torch._pickles import stored
+
 KIB = 1 << 10
-_FORMAT = 1  # of a pickled module whose class is mixed
 
 
 class Smallest:
@@ -36,8 +38,11 @@ class Smallest:
 class Layer(nn.Module):
     """A mix-in that stands before the class whose forward pass it replaces."""
 
+    _stored_as = "layer"
+
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript gets the module as it was, on the same parameters."""
+        pin_for_torchscript(self.parameters())
         plain = copy.copy(self)
         plain.__class__ = original_class(self)
         return plain
@@ -61,16 +66,8 @@ def mixed(layer: Any, base: Any) -> Any:
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    """No import leads to a mixed class, so a pickle names its parts."""
-    return new_mixed, (_FORMAT, *module._parts), module.__getstate__()
-
-
-def new_mixed(format: int, layer: Any, base: Any) -> nn.Module:
-    """Pickles name this function and its module, and give it these arguments."""
-    if format != _FORMAT:
-        raise ValueError(f"this model was saved in format {format!r}, expected {_FORMAT}: upgrade fastnorm")
-    module: nn.Module = object.__new__(mixed(layer, base))
-    return module
+    """No import leads to a mixed class, so a pickle names the original and says what became of it."""
+    return *stored(module._stored_as, original_class(module)), module.__getstate__()
 
 
 def weight_and_bias(module: Any) -> tuple[Any, Tensor | None]:

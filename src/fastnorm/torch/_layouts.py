@@ -38,7 +38,7 @@ def _is_image_convolution(node: fx.Node) -> bool:
     fused = fused_call(node)
     if fused is None or not fused.is_convolution:
         return False
-    return fused.packed.weight.dim() == 4 and not is_channels_last(fused.packed.weight)
+    return fused.packed.layer.weight.dim() == 4 and not is_channels_last(fused.packed.layer.weight)
 
 
 def _reads_sizes(graph: Graph, node: fx.Node) -> bool:

@@ -1,26 +1,20 @@
 """Putting a whole model on the kernels."""
 
-import copy
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import fastnorm
-from fastnorm.torch._frozen import Frozen, FrozenAttention, FrozenConv, FrozenConvTranspose, FrozenLinear
+from fastnorm.torch._copying import independent_copy
 from fastnorm.torch._huggingface import asks_the_registry, redirect_attention
 from fastnorm.torch._layer import Layer, mixed, original_class
+from fastnorm.torch._packing import pack_weights
+from fastnorm.torch._pickles import rebuilds
+from fastnorm.torch._quantization import Quantize, check_quantize
 from fastnorm.torch._rewritten import FrozenRewritten, Rewritten, rewritten_graph
 from fastnorm.torch._standard import OURS, objection, torch_class
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-_FROZEN: dict[type, type[Frozen]] = {
-    nn.Linear: FrozenLinear,
-    nn.MultiheadAttention: FrozenAttention,
-    **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], FrozenConv),
-    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], FrozenConvTranspose),
-}
 
 
 def check_model(model: Any) -> None:
@@ -65,39 +59,8 @@ def convert(model: _Model) -> _Model:
     return model
 
 
-def _copy(model: _Model) -> _Model:
-    """`deepcopy` refuses the results of autograd that ``weight_norm`` and pruning leave, and lazy buffers."""
-    held = (each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor))
-    copies = {id(each): each.detach().clone() for each in held if not each.is_leaf}
-    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
-        copies[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
-    return copy.deepcopy(model, copies)
-
-
-def _can_pack(module: nn.Module) -> bool:
-    is_standard = torch_class(module) in _FROZEN and not objection(module)
-    return is_standard and all(weight.is_cpu for weight in module.parameters(recurse=False))
-
-
-def _freeze_layer(module: Any, quantize: str | None) -> None:
-    if isinstance(module, Frozen):
-        module._thaw()
-    if isinstance(module, (Frozen, Rewritten)):
-        module.__class__ = original_class(module)
-    _convert_layer(module)
-    if _can_pack(module):
-        _give_class(module, _FROZEN[torch_class(module)])
-        module._freeze(quantize)
-
-
-def _rewrite_frozen(module: Any, quantize: str | None) -> None:
-    if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
-        _give_class(module, FrozenRewritten)
-        module._quantize = quantize
-
-
-def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
-    """Return a frozen copy of a model for inference.
+def optimize(model: _Model, *, quantize: Quantize = None) -> _Model:
+    """Return a copy of a model that is made fast for inference.
 
     It packs the weights, folds batch norms, fuses activations and residuals, and keeps images channels-last.
 
@@ -105,23 +68,44 @@ def optimize(model: _Model, *, quantize: str | None = None) -> _Model:
     ----------
     model : torch.nn.Module
         It is left alone, and later changes to it do not reach the copy.
-    quantize : {None, "int8", "q8_0", "q4_0"}
-        For the weights of linear layers, as in `fastnorm.pack_weight`.
+    quantize : {None, "int8", "q8_0", "q4_0"} or mapping
+        For the weights of linear layers, as in `fastnorm.pack_weight`; the layer that makes a vocabulary's logits gets
+        "q8_0". A mapping such as ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of
+        modules or weights. The first match wins, and a layer with none stays float.
 
     Returns
     -------
     torch.nn.Module
-        In evaluation mode, with the model's methods and attributes. It takes any batch size and length.
+        In evaluation mode, with the model's methods, attributes and parameters. It takes any batch size and length.
     """
     check_model(model)
-    fastnorm.pack_weight([[0.0]], quantize=quantize)  # refuses an unknown format
+    check_quantize(quantize, model)
     with torch.inference_mode(False), torch.no_grad():
-        frozen = _copy(model)
-        frozen.eval()
-        for weight in frozen.parameters():
+        fast = independent_copy(model)
+        fast.eval()
+        for weight in fast.parameters():
             weight.requires_grad = False
-        for module in frozen.modules():
-            _freeze_layer(module, quantize)
-        for module in frozen.modules():
-            _rewrite_frozen(module, quantize)
-    return frozen
+        for module in fast.modules():
+            if isinstance(module, Rewritten):
+                module.__class__ = original_class(module)
+            _convert_layer(module)
+        pack_weights(fast, quantize)
+        for module in fast.modules():
+            if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
+                _give_class(module, FrozenRewritten)
+    return fast
+
+
+@rebuilds("layer")
+def new_layer(original: Any) -> Any:
+    return object.__new__(mixed(OURS[torch_class(object.__new__(original))], original))
+
+
+@rebuilds("converted block")
+def new_converted_block(original: Any) -> Any:
+    return object.__new__(mixed(Rewritten, original))
+
+
+@rebuilds("optimized block")
+def new_optimized_block(original: Any) -> Any:
+    return object.__new__(mixed(FrozenRewritten, original))

@@ -5,18 +5,24 @@ from typing import Any
 
 from torch import jit, nn
 
-from fastnorm.torch._frozen import Frozen, FrozenLinear
 from fastnorm.torch._huggingface import asks_the_registry, attention_objection
 from fastnorm.torch._layer import is_ours
 from fastnorm.torch._models import check_model
+from fastnorm.torch._packed import PackedTensor
 from fastnorm.torch._rewritten import Rewritten
 from fastnorm.torch._standard import OURS, objection, torch_class, unserved_option
+
+
+def _packing(module: Any) -> list[str]:
+    stores = (weight.store for weight in module.parameters(recurse=False) if type(weight) is PackedTensor)
+    formats = (getattr(store.packed(), "quantize", None) for store in stores)
+    return [f"packed as {format}" if format else "packed" for format in formats]
 
 
 def _outcome(module: Any) -> tuple[str, str] | None:
     """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
     if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
-        return "replaced", ", ".join(dict.fromkeys(graph.gains))
+        return "replaced", ", ".join(dict.fromkeys([*_packing(module), *graph.gains]))
     if isinstance(module, jit.ScriptModule):
         return "left", "it is TorchScript"
     if asks_the_registry(module):
@@ -25,9 +31,8 @@ def _outcome(module: Any) -> tuple[str, str] | None:
         return "left", reason
     if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
         return "left", f"it is on {min(devices)}"
-    if isinstance(module, Frozen):
-        quantize = module._packed.weight.quantize if isinstance(module, FrozenLinear) else None
-        return "replaced", f"packed as {quantize}" if quantize else "packed"
+    if (packing := _packing(module)) and not isinstance(module, nn.Embedding):  # which reads a tied weight's table
+        return "replaced", ", ".join(dict.fromkeys(packing))
     if is_ours(type(module)) or type(module).__module__ == "fastnorm.torch":
         return "replaced", "on the kernels"
     if torch_class(module) in OURS:

@@ -1,38 +1,32 @@
-"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them.
-
-Pickles name this module, `Rewritten`, `FrozenRewritten` and its `_quantize`.
-"""
+"""Modules whose forward pass runs as a rewritten graph, for as long as that graph is true of them."""
 
 import functools
 import weakref
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 from torch.nn.modules import module as every_module
 
 from fastnorm.torch import _formulas, _fusion, _layouts
-from fastnorm.torch._frozen import Frozen
-from fastnorm.torch._graph import Graph
+from fastnorm.torch._graph import Graph, graph_of
 from fastnorm.torch._layer import Layer
 from fastnorm.torch._routes import is_plain_call
-from fastnorm.torch._tracing import count_inputs, trace
+from fastnorm.torch._tracing import count_inputs
 
 _MOST_PROGRAMS = 4  # for training, for evaluation and after a change or two; a module that keeps changing is left alone
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
-def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = None) -> Graph | None:
+def rewritten_graph(module: nn.Module, is_frozen: bool) -> Graph | None:
     """None if nothing is gained. The children of a frozen module are part of its graph."""
-    traced = trace(module, inlines=is_frozen)
-    if traced is None:
+    if (graph := graph_of(module, inlines=is_frozen)) is None:
         return None
-    graph = Graph(module, traced)
     if is_frozen:
         _fusion.drop_identities(graph)
     _formulas.find_activations(graph)
     _formulas.find_rms_norms(graph)
     if is_frozen:
-        _fusion.fuse(graph, quantize)
+        _fusion.fuse(graph)
         _layouts.keep_channels_last(graph)
         _layouts.lay_sums_out(graph)
         _fusion.call_layers_directly(graph)
@@ -40,11 +34,14 @@ def rewritten_graph(module: nn.Module, is_frozen: bool, quantize: str | None = N
     return graph if graph.gains else None
 
 
+def _python_modules(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if not isinstance(each, jit.ScriptModule)]
+
+
 def _assumed_weights(module: nn.Module) -> list[dict[str, Any]]:
-    """A graph reads its weights afresh, but for those that it has packed or folded, or has found to be None."""
+    """A graph reads the values of weights afresh. It assumes which are None, and a frozen one which are packed."""
     if isinstance(module, FrozenRewritten):
-        owners = [each for each in module.modules() if not isinstance(each, Frozen)]  # those see to it themselves
-        return [table for each in owners for table in (each._parameters, each._buffers) if table]
+        return [table for each in _python_modules(module) for table in (each._parameters, each._buffers) if table]
     return [table for table in (module._parameters, module._buffers) if any(each is None for each in table.values())]
 
 
@@ -58,7 +55,7 @@ class _Program:
             code = graph.fx.python_code("self")
             exec(code.src, code.globals)
             self.forward = code.globals["forward"]
-        states = [vars(each) for each in module.modules()]
+        states = [vars(each) for each in _python_modules(module)]
         self._state = [*states, *(state["_modules"] for state in states), *(graph.settings if graph else ())]
         self._state += _assumed_weights(module)
         self._no_hooks = [state[name] for state in states[1:] for name in _HOOKS if not state[name]]
@@ -105,13 +102,15 @@ def _in_place_of(original: Any) -> Any:
 class Rewritten(Layer):
     """Its children keep their own meaning, so the original forward pass serves every call that the graph does not."""
 
+    _stored_as = "converted block"
+
     def _rewritten_graph(self) -> Graph | None:
         return rewritten_graph(self, is_frozen=False)
 
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
-        """What `to` has outdated neither keeps its packed weights nor counts towards the limit."""
+        """The layouts that a graph chose follow those of the weights, which `to` may change."""
         super()._apply(*arguments, **keywords)
-        _programs[self] = [program for program in _programs.get(self, ()) if program.holds()]
+        _programs.pop(self, None)
         return self
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -121,7 +120,7 @@ class Rewritten(Layer):
 
 
 class FrozenRewritten(Rewritten):
-    _quantize: str | None = None
+    _stored_as = "optimized block"
 
     def _rewritten_graph(self) -> Graph | None:
-        return rewritten_graph(self, is_frozen=True, quantize=self._quantize)
+        return rewritten_graph(self, is_frozen=True)

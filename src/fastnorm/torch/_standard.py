@@ -20,6 +20,7 @@ from fastnorm.torch import (
 )
 from fastnorm.torch._host import FLOATS
 from fastnorm.torch._layer import is_ours
+from fastnorm.torch._packed import PackedTensor
 
 _FAMILIES = _activations, _channel_norms, _convolutions, _dropout, _linear, _loss, _norms, _pooling, _transformer
 OURS: dict[type, Any] = {
@@ -63,7 +64,7 @@ def objection(module: nn.Module) -> str | None:
     if getattr(module, "padding_mode", "zeros") != "zeros":
         return f"its padding_mode is {module.padding_mode!r}"
     for weight in module.parameters(recurse=False):
-        if type(weight) is not nn.Parameter or weight.layout is not torch.strided:
+        if type(weight) not in (nn.Parameter, PackedTensor) or weight.layout is not torch.strided:
             return "its weight is no plain tensor"
         if weight.dtype not in FLOATS:
             return f"its weight has type {weight.dtype}"

@@ -1,5 +1,6 @@
 """PyTorch's attention and transformer layers, whose own code calls past their sublayers."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -10,16 +11,19 @@ from fastnorm.torch._activations import gelu
 from fastnorm.torch._attention import scaled_dot_product_attention
 from fastnorm.torch._layer import Layer, Smallest
 from fastnorm.torch._linear import linear
-from fastnorm.torch._routes import is_small_and_tame
+from fastnorm.torch._packed import PackedTensor, matrix_of, multiply, traceable
+from fastnorm.torch._routes import REFUSALS, is_inference, is_small_and_tame
 
 
 def _is_worth_serving(attention: Any, inputs: tuple[Any, ...], *masks: Tensor | None) -> bool:
     """A masked call always is: PyTorch's fused layers read a float mask as bools, and give NaN for a hidden row."""
-    x, smallest = inputs[0], getattr(attention, "_smallest", Smallest.ATTENTION)
+    x = inputs[0]
     if isinstance(x, torch.fx.Proxy) or not x.is_cpu or x.is_nested:
         return False
+    if PackedTensor in map(type, attention._parameters.values()):
+        return True  # PyTorch would unpack it
     others = [each for each in inputs if each is not x]
-    return any(mask is not None for mask in masks) or not is_small_and_tame(x, smallest, *others)
+    return any(mask is not None for mask in masks) or not is_small_and_tame(x, Smallest.ATTENTION, *others)
 
 
 def _is_mask(mask: Tensor | None, *shapes: tuple[int, ...]) -> bool:
@@ -84,19 +88,22 @@ class MultiheadAttention(Layer, nn.MultiheadAttention):
         masks = (queries, keys), (batch * self.num_heads, queries, keys)
         return bool(batch == key_batch) and _is_mask(padding, (batch, keys)) and _is_mask(mask, *masks)
 
-    def _in_projection(self, part: int | None) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of the queries, keys or values, or of all three."""
+    def _project(self, x: Tensor, part: int | None) -> Tensor:
+        """To the queries, keys or values, or to all three."""
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if part is None:
-            return weight, bias
-        weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if weight is None else weight.chunk(3)
-        return weights[part], None if bias is None else bias.chunk(3)[part]
-
-    def _project(self, x: Tensor, part: int | None) -> Tensor:
-        return linear(x, *self._in_projection(part))
+            return linear(x, traceable(weight), bias)
+        start, stop = part * self.embed_dim, (part + 1) * self.embed_dim
+        own_bias = None if bias is None else bias[start:stop]
+        if weight is None:
+            return linear(x, traceable((self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)[part]), own_bias)
+        if type(weight) is PackedTensor and is_inference(x, weight, bias):
+            with contextlib.suppress(*REFUSALS):
+                return multiply(x, matrix_of(x, weight, bias).rows(start, stop), own_bias)
+        return linear(x, traceable(weight)[start:stop], own_bias)
 
     def _project_out(self, x: Tensor) -> Tensor:
-        return linear(x, self.out_proj.weight, self.out_proj.bias)
+        return linear(x, traceable(self.out_proj.weight), self.out_proj.bias)
 
 
 def _feed_forward(layer: Any, x: Tensor) -> Any:

@@ -1,0 +1,84 @@
+"""Finding the weights of a model that the kernels read packed, and packing them."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer
+from fastnorm.torch._fusion import own_matrices
+from fastnorm.torch._graph import graph_of
+from fastnorm.torch._linear import Linear
+from fastnorm.torch._packed import PackedTensor, can_be_packed, packed_parameter
+from fastnorm.torch._quantization import Matrix, Quantize, choose_formats
+from fastnorm.torch._standard import objection
+from fastnorm.torch._store import FilterStore, Form, MatrixStore, Store
+from fastnorm.torch._transformer import MultiheadAttention
+
+_MATRICES = "weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+
+
+def _is_packable(weight: Any) -> bool:
+    return isinstance(weight, nn.Parameter) and (type(weight) is PackedTensor or can_be_packed(weight))
+
+
+def _matrix_names(module: nn.Module) -> Iterator[tuple[str, bool]]:
+    """Of the tensors that the module itself multiplies by, with whether each is transposed."""
+    if isinstance(module, (Linear, MultiheadAttention)):
+        yield from (() if objection(module) else ((name, False) for name in _MATRICES if name in module._parameters))
+    elif any(
+        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(module).__mro__
+    ):
+        yield "weight", True
+    elif module._parameters or any(isinstance(child, nn.Embedding) for child in module.children()):
+        yield from own_matrices(graph) if (graph := graph_of(module, inlines=False)) else ()
+
+
+def matrices_of(module: nn.Module) -> list[Matrix]:
+    weights = ((operator.attrgetter(name)(module), is_transposed) for name, is_transposed in _matrix_names(module))
+    return [Matrix(weight, flag) for weight, flag in weights if _is_packable(weight) and weight.dim() == 2]
+
+
+def _values(weight: Tensor) -> Tensor:
+    return weight.clone() if type(weight) is PackedTensor else weight.data
+
+
+def _become(weight: Tensor, store: Store, is_transposed: bool = False) -> Store:
+    """The parameter stays the same object, and so keeps its ties and whatever else refers to it."""
+    torch.utils.swap_tensors(weight, packed_parameter(store, is_transposed, weight.requires_grad))
+    return store
+
+
+def give_matrix_a_store(matrix: Matrix, quantize: str | None, is_table: bool = False) -> Store:
+    values = _values(matrix.weight).t().data if matrix.is_transposed else _values(matrix.weight)
+    store = MatrixStore(Form.of(values), quantize=quantize).take(values, is_table)
+    return _become(matrix.weight, store, matrix.is_transposed)
+
+
+def give_filter_a_store(layer: Any) -> Store | None:
+    if not _is_packable(weight := layer._parameters.get("weight")) or type(weight) is PackedTensor:
+        return None
+    return _become(weight, FilterStore(Form.of(weight), None, layer.groups, layer.transposed).take(weight.data))
+
+
+def _read_otherwise(module: nn.Module, own: list[Matrix], matrices: dict[int, Matrix]) -> list[Any]:
+    """Its parameters that it would have to unpack at each call, as an embedding that is tied to a linear layer."""
+    served = {id(weight) for weight, is_transposed in own if is_transposed == matrices[id(weight)].is_transposed}
+    return [weight for weight in module.parameters(recurse=False) if id(weight) not in served]
+
+
+def pack_weights(model: nn.Module, quantize: Quantize) -> None:
+    """In place. The standard layers must have been converted."""
+    uses = [(module, matrices_of(module)) for module in model.modules()]
+    matrices = {id(matrix.weight): matrix for _, own in uses for matrix in own}
+    tables = {id(weight) for module, own in uses for weight in _read_otherwise(module, own, matrices)}
+    for matrix, format in zip(matrices.values(), choose_formats(model, [*matrices.values()], quantize), strict=True):
+        weight: Any = matrix.weight
+        if type(weight) is not PackedTensor or weight.store.packed().quantize != format:
+            give_matrix_a_store(matrix, format, is_table=id(weight) in tables).packed()
+    for layer in model.modules():
+        is_convolution = isinstance(layer, (ConvLayer, ConvTransposeLayer)) and not objection(layer)
+        if is_convolution and (store := give_filter_a_store(layer)):
+            store.packed()
