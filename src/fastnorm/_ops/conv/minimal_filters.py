@@ -14,13 +14,16 @@ class MinimalFilter(NamedTuple):
     inputs: Transform
     taps: Transform
     outputs: Transform
+    gains: tuple[
+        float, ...
+    ]  # of each output: the norm of the products that make it, for inputs of 1 and taps of norm 1
 
     @property
     def points(self) -> int:
         return self.size + self.taps_used - 1
 
 
-PLAIN = MinimalFilter(1, 1, list, list, list)  # for an axis that stays direct
+PLAIN = MinimalFilter(1, 1, list, list, list, (1.0,))  # for an axis that stays direct
 
 # Each output meets only the inputs that it depends on, and small integers stay exact.
 F2 = MinimalFilter(
@@ -29,6 +32,7 @@ F2 = MinimalFilter(
     lambda d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]],
     lambda g: [g[0], (g[0] + g[2] + g[1]) * 0.5, (g[0] + g[2] - g[1]) * 0.5, g[2]],
     lambda m: [m[0] + m[1] + m[2], m[1] - m[2] - m[3]],
+    (1.3, 1.3),
 )
 
 # F(4, 3) interpolates at 0, at infinity, and at plus and minus these. The textbook's 1 and 2 lose more bits.
@@ -63,4 +67,4 @@ def _outputs_of_4(m: Sequence[Value]) -> list[Value]:
     ]
 
 
-F4 = MinimalFilter(4, 3, _inputs_of_4, _taps_of_4, _outputs_of_4)
+F4 = MinimalFilter(4, 3, _inputs_of_4, _taps_of_4, _outputs_of_4, (2.9, 1.5, 1.5, 2.6))

@@ -4,10 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.conv.channels.filters import Packing, Transforming, pack_panels, transform_panels
+from fastnorm._ops.common.matrices import Block, panel_width
+from fastnorm._ops.conv.channels.filters import (
+    Gauging,
+    Packing,
+    Transforming,
+    gauge_panels,
+    pack_panels,
+    transform_panels,
+)
 from fastnorm._ops.conv.channels.pixels import Strides
 from fastnorm._ops.conv.channels.squares import FORMS
+from fastnorm._ops.conv.error_bound import Gauge
 from fastnorm._ops.conv.problem_plan import Problem, by_group
 from fastnorm._ops.conv.taps_plan import Reach, Window, cropped
 from fastnorm._plan.operand import Operand
@@ -50,7 +58,15 @@ def _matrices(weight: Operand, groups: int, transposed: bool, layout: FilterLayo
 def _size(matrices: Operand, layout: FilterLayout) -> int:
     (groups, out_channels, *terms), (high, wide) = matrices.shape, FORMS[layout.form]
     per_column = math.prod(terms) // (high.taps_used * wide.taps_used) * high.points * wide.points
-    return groups * round_up(out_channels, panel_width(layout.element)) * per_column
+    gauge = len(Gauge._fields) if layout.form else 0
+    return groups * round_up(out_channels, panel_width(layout.element)) * (per_column + gauge)
+
+
+def gauges_of(transformed: Operand, groups: int, out_channels: int) -> Block:
+    """The table that ends a transformed layout."""
+    columns = groups * round_up(out_channels, panel_width(transformed.element))
+    size = len(Gauge._fields) * columns
+    return Block(transformed.view((size,), (1,), transformed.size - size).data, columns)
 
 
 def _runs(matrices: Operand, layout: FilterLayout) -> tuple[int, int]:
@@ -79,6 +95,8 @@ def _transform(plan: Plan, matrices: Operand, layout: FilterLayout, panels: Oper
     each = math.prod(terms) // (high.taps_used * wide.taps_used)
     job = Transforming(panels.data, layout.form, group_panels, each, ConvChannels.TRANSFORMED_TERMS, out.data)
     plan.run(transform_panels, job, groups * group_panels * ceil_div(each, job.block), out.size)
+    gauging = Gauging(panels.data, math.prod(terms), gauges_of(out, groups, out_channels))
+    plan.run(gauge_panels, gauging, groups * group_panels, panels.size // 4)
 
 
 def laid_out(plan: Plan, problem: Problem, layout: FilterLayout, kept: KeptLayouts | None) -> list[Operand]:

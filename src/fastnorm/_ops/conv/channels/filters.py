@@ -1,21 +1,20 @@
-"""Packing a filter into panels of output channels, and transforming those for Winograd's method.
+"""Packing a filter into panels of output channels, and transforming and gauging those for Winograd's method."""
 
-A unit is a few input channels of one panel.
-"""
-
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastnorm._ops.common.matrices import Panels, View, pack, panel_width
+from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.conv.channels.pixels import Strides, each_tap
 from fastnorm._ops.conv.channels.squares import each_form, transform_square
+from fastnorm._ops.conv.error_bound import Gauge
 from fastnorm._ops.conv.minimal_filters import F4
 from fastnorm._ops.conv.taps import Taps
 from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, Span, advance
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import F64, Int, Value, Var, ceil_div, minimum, select
+from fastnorm._simd.value import F64, Int, Value, Var, as_value, ceil_div, constant, minimum, select
 
 
 class Packing(NamedTuple):
@@ -32,6 +31,7 @@ class Packing(NamedTuple):
 
 
 def pack_panels(job: Packing, start: Value, stop: Value) -> None:
+    """A unit is a few input channels of one panel."""
     width = panel_width(job.out.element)
     taps = job.axes[0].number * job.axes[1].number * job.axes[2].number
     for unit in loop(start, stop):
@@ -74,6 +74,7 @@ class Transforming(NamedTuple):
 
 
 def transform_panels(job: Transforming, start: Value, stop: Value, spill: Pointer) -> None:
+    """A unit is a few terms of one panel."""
     width, lanes = panel_width(job.out.element), job.out.element.lanes
     component = job.group_panels * job.terms * width
     for high, wide in each_form(job.form):
@@ -94,3 +95,23 @@ def transform_panels(job: Transforming, start: Value, stop: Value, spill: Pointe
                 for row in transform_square((high.taps, wide.taps), wide.taps_used, column, spill):
                     for value in row:
                         advance(address, out.element, component)[Span(0, lanes)] = value
+
+
+class Gauging(NamedTuple):
+    panels: Pointer
+    terms: Int
+    out: Block  # a `Gauge` for each column of each panel
+
+
+def gauge_panels(job: Gauging, start: Value, stop: Value) -> None:
+    """A unit is a panel."""
+    width = panel_width(job.panels.element)
+    for panel in loop(start, stop):
+
+        def weights() -> Iterator[tuple[Value, Span]]:
+            for k in loop(panel * job.terms, (panel + 1) * job.terms):
+                span = Span(k * width, width)
+                yield job.panels[span], span
+
+        zero = constant(0, job.panels.element.kind, width)
+        Gauge.of(weights, as_value(job.terms), zero, folds=False).store(job.out, Span(panel * width, width))

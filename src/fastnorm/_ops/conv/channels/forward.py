@@ -4,22 +4,39 @@ A unit is (group, box, block of output channels). A transposed convolution sums 
 depthwise one counts as a single group whose every column reads its own channel of the input.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_width
-from fastnorm._ops.conv.boxes import Box, Boxes, Extent
+from fastnorm._ops.conv.boxes import Box, Boxes, Extent, each_place
 from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixels_of, row_table
 from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
 from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer, write_outputs
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
+from fastnorm._ops.conv.channels.windows import Grid, measure_windows, pixel_grid, row_lanes
+from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, any_is_fit, discard_unproven
 from fastnorm._ops.conv.taps import Taps, Terms
 from fastnorm._ops.gemm import tile
 from fastnorm._simd.control import blocks, cases, loop, when
+from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import Int, Value, as_value, ceil_div, is_finite, minimum, round_up, select, unravel
+from fastnorm._simd.value import (
+    Bool,
+    Int,
+    Value,
+    Var,
+    ceil_div,
+    constant,
+    is_finite,
+    minimum,
+    pairwise,
+    round_up,
+    select,
+    unravel,
+)
 
 
 class Winograd(NamedTuple):
@@ -32,6 +49,7 @@ class Winograd(NamedTuple):
     offsets: Pointer
     terms: Int
     filter: Pointer
+    gauges: Block
 
 
 class Convolution(NamedTuple):
@@ -78,6 +96,10 @@ class Convolution(NamedTuple):
             Buffer(wide, winograd.components * winograd.component, winograd.form != 0),
             Buffer(wide, winograd.components * self.product_stride, winograd.form != 0),
             spill_buffer(wide),
+            Buffer(wide, 2 * pixel_grid(self.x, self.boxes.block).length, winograd.form != 0),
+            Buffer(wide, len(Inputs._fields) * Grid(self.boxes.block, wide).length, winograd.form != 0),
+            row_table(rows),
+            row_table(rows),
         ]
 
 
@@ -87,9 +109,13 @@ class _Scratch(NamedTuple):
     bias: Pointer
     sums: Pointer
     turned: Pointer
-    inputs: Pointer  # like the next two, for Winograd's method
+    inputs: Pointer  # like all that follow, for Winograd's method
     products: Pointer
     spill: Pointer
+    tallies: Pointer
+    windows: Pointer
+    square_rows: Pointer
+    lost_rows: Pointer
 
 
 class _Chunk(NamedTuple):
@@ -103,10 +129,15 @@ class _Chunk(NamedTuple):
     channels: Value
 
 
+def _column(job: Convolution, chunk: _Chunk) -> Value:
+    """Its first one in the filter's panels."""
+    return chunk.group * round_up(job.out_channels, panel_width(job.filter.data.element)) + chunk.first
+
+
 def _sum_directly(job: Convolution, chunk: _Chunk, leaders: Sequence[Value], scratch: _Scratch, sums: Block) -> None:
     terms, width = Terms.of(job.axes, leaders), panel_width(sums.data.element)
     k, depth = job.in_channels * terms.earlier, job.in_channels * terms.depth * terms.plane
-    weights = job.filter.at(k, chunk.group * round_up(job.out_channels, width) + chunk.first)
+    weights = job.filter.at(k, _column(job, chunk))
     is_last = (k + depth) * width == job.filter.panel_stride
     then = select(is_last, job.chunk // width * job.filter.panel_stride - k * width, depth * width)
     patches, sizes = (
@@ -144,36 +175,107 @@ def _transform_slab(job: Convolution, room: Extent, scratch: _Scratch) -> None:
     transform_inputs(
         winograd.form, size, job.in_channels, scratch.slab, job.x.pitches, out, winograd.pitches, scratch.spill
     )
+    measure_windows(winograd.form, job.x, room, job.in_channels, scratch.slab, scratch.tallies, scratch.windows)
+    list_rows(squares, winograd.pitches, winograd.axes, scratch.square_rows)
 
 
-def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> Value:
-    """Return whether all sums are finite."""
+def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
     winograd, squares, wide = job.winograd, _squares_in(job, chunk.room), scratch.sums.element
     width, products = panel_width(wide), Block(scratch.products, job.row_stride)
-    sizes = Product(list_rows(squares, winograd.pitches, winograd.axes, scratch.rows), chunk.channels, winograd.terms)
+    sizes = Product(squares.volume, chunk.channels, winograd.terms)
     matrices, columns = Matrix(winograd.filter, winograd.terms * width), round_up(job.out_channels, width)
     for index in loop(winograd.components):
         weights = matrices.at(0, (chunk.group * winograd.components + index) * columns + chunk.first)
         then = select(index + 1 < winograd.components, columns, job.chunk - index * columns) * winograd.terms
-        patches = Patches(scratch.inputs + index * winograd.component, scratch.rows, winograd.offsets)
+        patches = Patches(scratch.inputs + index * winograd.component, scratch.square_rows, winograd.offsets)
         out, nothing = products.at(0, index * job.product_stride), Block(Pointer.null(wide), 0)
         multiply_patches(sizes, patches, weights, out, nothing, False, then)
     sums = Block(scratch.sums, job.row_stride)
     transform_outputs(
         winograd.form, squares, chunk.channels, products, job.product_stride, scratch.bias, sums, scratch.spill
     )
-    return ~any_lane(scratch.spill[Span(0, wide.lanes)] != 0)
+    _discard_unproven(job, chunk, scratch)
+    with when(any_lane(scratch.spill[Span(0, wide.lanes)] != 0), likely=False):
+        _repair(job, chunk, scratch)
 
 
+def _column_weights(job: Convolution, column: Value) -> Matrix:
+    """From a column that need not start a panel, and so for no more than a vector of them."""
+    panel = job.filter.at(0, column)
+    return panel._replace(data=panel.data + column % panel_width(panel.data.element))
+
+
+def _summands(job: Convolution, pixel: Pointer, column: Value, bias: Value) -> Summands:
+    """A step is an input channel."""
+    (depth, height, _), width = job.axes, panel_width(pixel.element)
+    taps = 3 * depth.number * height.number
+
+    def magnitudes(channel: Value) -> Value:
+        weights, total = _column_weights(job, column).data, Var(constant(0, bias.kind, bias.lanes))
+        for k in loop(channel * taps, (channel + 1) * taps, 3):
+            terms = (weights[Span((k + i) * width, bias.lanes)] * pixel[job.offsets[k + i]] for i in range(3))
+            total += pairwise([abs(term) for term in terms])
+        return total.get()
+
+    return Summands(bias, job.in_channels, magnitudes)
+
+
+@outlined
+def _discard_unproven(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
+    """If any sum is discarded, `spill` starts with NaN."""
+    wide, room, column = scratch.sums.element, chunk.room, _column(job, chunk)
+    grid, gauges, any_lost = Grid(room, wide), job.winograd.gauges.at(0, column), Var(False)
+    worst, lanes = Gauge.worst(gauges, chunk.channels), row_lanes(wide)
+    for n, d, h, _ in each_place(chunk.box.size._replace(width=1)):
+        windows = [scratch.windows + (field * grid.length + grid.offset(n, d, h)) for field in range(3)]
+        first_row = ((n * room.depth + d) * room.height + h) * room.width
+        for first, count in blocks(0, chunk.box.size.width, lanes):
+            places = Span(first, lanes, count)
+            margin = Inputs(*(field[Span(first, lanes)] for field in windows)).margin(worst)
+            with when(any_lane(places.mask & ~(margin >= 0))):
+                for w in loop(first, first + count):
+                    window, row = Inputs(*(field[w] for field in windows)), first_row + w
+                    pixel, sums = chunk.pixels + scratch.rows[row], scratch.sums + row * job.row_stride
+                    for at, channels in blocks(0, chunk.channels, wide.lanes):
+                        span = Span(at, wide.lanes)
+                        live, gauge = Span(at, wide.lanes, channels).mask, Gauge.load(gauges, span)
+                        terms = _summands(job, pixel, column + at, scratch.bias[span])
+                        discard_unproven(sums + at, live, gauge, window, terms, any_lost)
+    with when(any_lost):
+        scratch.spill[0] = math.nan
+
+
+@outlined
 def _repair(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
-    """The transforms can turn inf into NaN, and spread it. Only such sums change, so no bit depends on the box."""
-    sums, direct = (Block(data, job.row_stride) for data in (scratch.sums, scratch.products))
-    rows, lanes = list_rows(chunk.room, job.x.pitches, job.axes, scratch.rows), sums.data.element.lanes
-    _sum_directly(job, chunk, [as_value(0)] * 3, scratch, direct)
-    for row in loop(rows):
-        for at in loop(0, chunk.channels, lanes):
-            fast = sums.at(row).data[Span(at, lanes)]
-            sums.at(row).data[Span(at, lanes)] = select(is_finite(fast), fast, direct.at(row).data[Span(at, lanes)])
+    """Compute directly the sums that are not finite: those discarded, and those to which the transforms spread inf."""
+    lanes, depth = scratch.sums.element.lanes, job.filter.panel_stride // panel_width(scratch.sums.element)
+    patches, direct = Patches(chunk.pixels, scratch.lost_rows, job.offsets), Block(scratch.products, lanes)
+    for at in loop(0, chunk.channels, lanes):
+
+        def lost() -> Iterator[tuple[Value, Value, Pointer]]:
+            index = Var(0)
+            for row in loop(chunk.room.volume):
+                sums = scratch.sums + (row * job.row_stride + at)
+                with when(any_lane(~is_finite(sums[Span(0, lanes)]))):
+                    yield index.get(), row, sums
+                    index += 1
+
+        count = Var(0)
+        for index, row, _ in lost():
+            scratch.lost_rows[index] = scratch.rows[row]
+            count += 1
+        weights, bias = _column_weights(job, _column(job, chunk) + at), Block(scratch.bias + at, 0)
+        multiply_patches(Product(count.get(), lanes, depth), patches, weights, direct, bias, False, 0)
+        for index, _, sums in lost():
+            fast = sums[Span(0, lanes)]
+            sums[Span(0, lanes)] = select(is_finite(fast), fast, direct.at(index).data[Span(0, lanes)])
+
+
+def _is_direct(job: Convolution, chunk: _Chunk) -> Bool:
+    if job.is_depthwise:
+        return True
+    channels = select(job.winograd.form == 0, 0, chunk.channels)
+    return ~any_is_fit(job.winograd.gauges.at(0, _column(job, chunk)), channels)
 
 
 def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
@@ -183,10 +285,9 @@ def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
         scratch.bias[Span(span.at, lanes)] = bias.get(span, -0.0)
     for d in loop(depth.leaders):
         for h in loop(height.leaders):
-            for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
+            for is_direct in cases(_is_direct(job, chunk)):
                 if not is_direct:
-                    with when(~_sum_by_winograd(job, chunk, scratch), likely=False):
-                        _repair(job, chunk, scratch)
+                    _sum_by_winograd(job, chunk, scratch)
                     continue
                 for w in loop(width.leaders):
                     sums = Block(scratch.sums + width.phase(w) * job.row_stride, width.phases * job.row_stride)
@@ -203,8 +304,10 @@ def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Point
         room = box.size._replace(height=round_up(box.size.height, square[0]), width=round_up(box.size.width, square[1]))
         inputs = (begin, end - begin) if job.is_depthwise else (group * job.in_channels, job.in_channels)
         pixels = pixels_of(job.x, Box(box.first, room), *inputs, scratch.slab)
-        for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
-            list_rows(room, job.x.pitches, job.axes, scratch.rows) if is_direct else _transform_slab(job, room, scratch)
+        list_rows(room, job.x.pitches, job.axes, scratch.rows)
+        if not job.is_depthwise:
+            with when(job.winograd.form != 0):
+                _transform_slab(job, room, scratch)
         for first, channels in blocks(begin, end, job.chunk):
             own = pixels + (first - begin) if job.is_depthwise else pixels
             _convolve_chunk(job, _Chunk(box, room, own, group, first, channels), scratch)

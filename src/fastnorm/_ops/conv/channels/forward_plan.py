@@ -6,9 +6,9 @@ import operator
 from collections.abc import Iterator
 
 from fastnorm._ops.common.copy_plan import contiguous, dense, parameter
-from fastnorm._ops.common.matrices import panel_width
+from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.conv.boxes import Boxes, Extent
-from fastnorm._ops.conv.channels.filter_plan import FilterLayout, KeptLayouts, laid_out
+from fastnorm._ops.conv.channels.filter_plan import FilterLayout, KeptLayouts, gauges_of, laid_out
 from fastnorm._ops.conv.channels.forward import Convolution, Winograd, convolve_pixels
 from fastnorm._ops.conv.channels.pixels import Strides
 from fastnorm._ops.conv.channels.pixels_plan import (
@@ -191,6 +191,9 @@ class ChannelMethod:
             offsets=offsets_of(plan, self._left, self._in_channels, pitches).data if self._form else absent(INDEX),
             terms=self._terms,
             filter=transformed.data,
+            gauges=gauges_of(transformed, self._groups, self._out_channels)
+            if self._form
+            else Block(absent(self._wide), 0),
         )
 
     def run(self, plan: Plan, kept: KeptLayouts | None) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.copy_plan import contiguous, dense, parameter
 from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import Block, panel_vectors
+from fastnorm._ops.conv.error_bound import Gauge
 from fastnorm._ops.conv.positions import gather, winograd
 from fastnorm._ops.conv.positions.gather import Convolution, Gather, Reorder
 from fastnorm._ops.conv.positions.output import Phases, Volumes
@@ -215,8 +216,9 @@ def _by_winograd(plan: Plan, task: _Task) -> None:
     weight, width, in_channels = task.weight, task.axes[2], task.channels[2]
     channels, terms = task.out.shape[1], in_channels * width.number
     ordered = _ordered_weight(plan, task, terms, winograd.COPIES)
+    gauges = Block(plan.temporary((len(Gauge._fields), channels), task.out.element.wide).data, channels)
     transform = winograd.Transform(
-        weight.data, walk_of(weight, 0, 2), channels, in_channels, width.number, weight.strides[2:], ordered
+        weight.data, walk_of(weight, 0, 2), channels, in_channels, width.number, weight.strides[2:], ordered, gauges
     )
     plan.run(winograd.transform_weight, transform, channels, winograd.COPIES * channels * terms)
 
@@ -232,6 +234,7 @@ def _by_winograd(plan: Plan, task: _Task) -> None:
     )
     job = winograd.Winograd(
         convolution=convolution,
+        gauges=gauges,
         planes=planes,
         rows=rows,
         width_run=layout.width_run,

@@ -131,7 +131,7 @@ def _fill_sheet(rows: _Rows, source: Pointer, ahead: Int, sheet: Pointer, step: 
                         target[lane] = source[offset + (at + lane) * rows.step]
 
 
-def _planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]]:
+def filled_planes(slab: Slab, block: Extent, box: Box) -> Iterator[tuple[Value, Value]]:
     """Each plane that is no padding, as its offset in the input and in one height run."""
     depth = slab.depth
     for run in loop(depth.runs):
@@ -153,7 +153,7 @@ def fill_slab(
         count = _list_rows(slab, block, box, slab.height.run_shift(height_run), table)
         # Prefetch whole sheets ahead: in a later channel, or after the last, in the next plane.
         lead = minimum(ceil_div(tuning.Conv.AHEAD // out.element.size, count * boxes.sample_row), channels)
-        for in_input, in_run in _planes(slab, block, box):
+        for in_input, in_run in filled_planes(slab, block, box):
             for width_run in loop(width.runs):
                 shift = width.run_shift(width_run)
                 inside = width.inside(shift, box.first.width, box.size.width + boxes.gap)

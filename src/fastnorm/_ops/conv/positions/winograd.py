@@ -1,25 +1,45 @@
 """Kernels of 3 x 3 in depth and height, by Winograd's F(2, 3) on both: 16 products for 4 outputs instead of 36.
 
-The width stays direct, so every transform adds whole vectors. The differences can turn inf into NaN, so an output that
-is not finite is computed again directly. Here k runs through (channel, width tap).
+The width stays direct, so every transform adds whole vectors. An output that `error_bound` discards, or that is not
+finite, is computed again directly. Here k runs through (channel, width tap).
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block, panel_width
-from fastnorm._ops.common.rows import Walk
+from fastnorm._ops.common.rows import Walk, fill
+from fastnorm._ops.conv.boxes import Box
+from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, Tally, any_is_fit, discard_unproven
 from fastnorm._ops.conv.minimal_filters import F2
 from fastnorm._ops.conv.positions.gather import Convolution, sum_terms
 from fastnorm._ops.conv.positions.output import write_sheet
+from fastnorm._ops.conv.positions.slab import filled_planes
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import blocks, loop, switch, when
+from fastnorm._simd.control import Merged, blocks, loop, switch, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, padded, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane
-from fastnorm._simd.value import I64, Int, Value, Var, ceil_div, constant, fma, is_finite, minimum, round_up, select
+from fastnorm._simd.value import (
+    I64,
+    Int,
+    Value,
+    Var,
+    as_value,
+    ceil_div,
+    constant,
+    fma,
+    is_finite,
+    maximum,
+    minimum,
+    pairwise,
+    round_up,
+    select,
+    sqrt,
+)
 
 COPIES = 16 + 9  # of the weight's rows: the transformed taps, then the plain ones
 
@@ -35,6 +55,7 @@ class Transform(NamedTuple):
     width_taps: Int
     strides: tuple[Int, ...]  # of the weight's input channels, and of its three axes
     out: Block  # (copy, output channel) by k
+    gauges: Block
 
 
 def transform_weight(job: Transform, start: Value, stop: Value) -> None:
@@ -56,6 +77,18 @@ def transform_weight(job: Transform, start: Value, stop: Value) -> None:
             for j, column in enumerate(zip(*rows, strict=True)):
                 for i, value in enumerate(F2.taps(column)):
                     copies.at(4 * i + j).data[span] = value
+        _gauge(copies.at(16), job.in_channels * job.width_taps).store(job.gauges, channel)
+
+
+def _gauge(taps: Block, terms: Int) -> Gauge:
+    element = taps.data.element
+
+    def weights() -> Iterator[tuple[Value, Span]]:
+        for tap in loop(9):
+            for span in spans(terms, element.lanes):
+                yield taps.at(tap).data[span], span
+
+    return Gauge.of(weights, as_value(9 * terms), constant(0, element.kind, element.lanes), folds=True)
 
 
 def stretch_stride(element: Element) -> int:
@@ -65,6 +98,7 @@ def stretch_stride(element: Element) -> int:
 
 class Winograd(NamedTuple):
     convolution: Convolution
+    gauges: Block
     planes: Pointer  # where in the slab each of a square's 4 planes starts
     rows: Pointer  # and each of its 4 rows
     width_run: Int  # from one to the next
@@ -77,10 +111,11 @@ class Winograd(NamedTuple):
         return self.convolution.in_channels * self.convolution.slab.width.runs
 
     def scratch(self) -> list[Buffer]:
-        """Those of any convolution, then 4 transformed inputs, and their 4 products."""
+        """Those of any convolution, then the slab's tallies, 4 transformed inputs, and their 4 products."""
         conv, wide = self.convolution, self.convolution.weight.data.element
-        stretches = 4 * stretch_stride(wide)
-        return [*conv.buffers(phases=4), Buffer(wide, self.sheets * stretches), Buffer(wide, conv.chunk * stretches)]
+        stretches, tallies = 4 * stretch_stride(wide), Buffer(wide, 2 * conv.slab.pitch)
+        inputs, products = Buffer(wide, self.sheets * stretches), Buffer(wide, conv.chunk * stretches)
+        return [*conv.buffers(phases=4), tallies, inputs, products]
 
     def weight(self, copy: Int, channel: Int) -> Block:
         conv = self.convolution
@@ -97,6 +132,11 @@ class _Square(NamedTuple):
     def has_plane(self, job: Winograd, plane: Value) -> Value:
         index = self.first_plane + plane
         return (index >= 0) & (index < job.convolution.slab.depth.size)
+
+    def tap(self, job: Winograd, corner: Value, tap: Value) -> tuple[Pointer, Value]:
+        """Where a tap of one of the 4 outputs starts, and its terms: none in the padding."""
+        plane, row = (corner >> 1) + tap // 3, (corner & 1) + tap % 3
+        return self.start + (job.planes[plane] + job.rows[row]), select(self.has_plane(job, plane), job.terms, 0)
 
 
 @outlined
@@ -144,56 +184,150 @@ def _add_outputs(i: Int, channels: Int, length: Int, products: Block, sums: Bloc
 
 
 @outlined
-def _repair(job: Winograd, square: _Square, channel: Int, channels: Int, sums: Block) -> None:
-    """Compute directly the sums that are not finite."""
-    kind, lanes = sums.data.element.kind, sums.data.element.lanes
-    for corner in loop(4):
-        for index in loop(channels):
-            row = sums.at(corner * channels + index).data
-            for at, count in blocks(0, square.length, lanes):
-                fast = row[Span(at, lanes)]
-                with when(any_lane(~is_finite(Span(at, lanes, count).keep(fast)))):
-                    total = Var(constant(0, kind, lanes))
-                    for tap in loop(9):
-                        plane, height = (corner >> 1) + tap // 3, (corner & 1) + tap % 3
-                        start = square.start + (job.planes[plane] + job.rows[height] + at)
-                        weights = job.weight(16 + tap, channel + index).data
-                        for k in loop(select(square.has_plane(job, plane), job.terms, 0)):
-                            total.set(fma(weights[k], start[Span(job.slab_offsets[k], lanes)], total))
-                    row[Span(at, lanes)] = select(is_finite(fast), fast, total)
+def _tally_channels(conv: Convolution, box: Box, slab: Pointer, tallies: Block) -> None:
+    """Each row of `tallies` is laid out as one channel of the slab."""
+    kind, lanes, block = slab.element.kind, 2 * slab.element.lanes, conv.boxes.block
+    depth, height, width = conv.slab.depth, conv.slab.height, conv.slab.width
+    run_size = depth.runs * (block.depth + depth.extra) * conv.slab.plane
+    length = (box.size.height + height.extra) * conv.boxes.row + lanes  # with the zeros that end a sheet
+    for run in loop(width.runs * height.runs):
+        for _, plane in filled_planes(conv.slab, block, box):
+            for at in loop(0, length, lanes):
+                span, tally = Span(run * run_size + plane + minimum(at, length - lanes), lanes), Tally(kind, lanes)
+                for channel in loop(conv.in_channels):
+                    tally.add_input((slab + channel * conv.slab.pitch)[span])
+                tallies.data[span], tallies.at(1).data[span] = tally.total, tally.squares
 
 
-def _are_finite(rows: Int, count: Int, sums: Block) -> Value:
+def _measure_windows(job: Winograd, square: _Square, tallies: Block) -> list[Inputs]:
+    """For the 4 outputs of a vector of squares."""
+    element, width_taps = tallies.data.element, job.convolution.slab.width.taps.number
+    pixels = [[Tally(element.kind, element.lanes) for _ in range(4)] for _ in range(4)]
+    for plane, rows in enumerate(pixels):
+        for k in loop(select(square.has_plane(job, as_value(plane)), width_taps, 0)):
+            for row, pixel in enumerate(rows):
+                pixel.add_stored(tallies, job.planes[plane] + job.rows[row] + job.slab_offsets[k])
+    totals = [pixel.total.get() for rows in pixels for pixel in rows]
+    squares = [pixel.most_squares for rows in pixels for pixel in rows]
+    peak = sqrt(pairwise(squares, maximum))
+
+    def window(field: list[Value], d: int, h: int) -> Value:
+        return pairwise([pairwise(field[4 * plane + h :][:3]) for plane in range(d, d + 3)])
+
+    return [
+        Inputs(window(totals, d, h), sqrt(window(squares, d, h)), peak * (F2.gains[d] * F2.gains[h]))
+        for d, h in itertools.product(range(2), repeat=2)
+    ]
+
+
+def _summands(job: Winograd, square: _Square, corner: Value, channel: Value) -> Summands:
+    """A step is a tap in depth and height, from the middle one on."""
+    zero = constant(0, square.start.element.kind, square.start.element.lanes)
+
+    def magnitudes(step: Value) -> Value:
+        tap, total = (step + 4) % 9, Var(zero)
+        (start, terms), weights = square.tap(job, corner, tap), job.weight(16 + tap, channel).data
+        for k in loop(terms):
+            total += abs(start[Span(job.slab_offsets[k], zero.lanes)] * weights[k])
+        return total.get()
+
+    return Summands(zero, 9, magnitudes)
+
+
+class _Sums(NamedTuple):
+    """Those of one plane of squares, for a chunk of output channels."""
+
+    rows: Block  # (plane, row of the square, channel)
+    channel: Int
+    channels: Int
+    corners: Int  # 2 if the second plane lies past the output
+
+    def at(self, corner: Int, column: Int = 0) -> Block:
+        return self.rows.at(corner * self.channels, column)
+
+
+@outlined
+def _discard_unproven(job: Winograd, square: _Square, tallies: Block, sums: _Sums) -> None:
+    lanes, gauges = tallies.data.element.lanes, job.gauges.at(0, sums.channel)
+    worst = Gauge.worst(gauges, sums.channels)
+    for at, count in blocks(0, square.length, lanes):
+        live, here = Span(at, lanes, count).mask, square._replace(start=square.start + at)
+        windows = _measure_windows(job, here, tallies.at(0, at))
+        is_safe = pairwise([window.margin(worst) >= 0 for window in windows], Value.__and__)
+        with when(any_lane(live & ~is_safe)):
+            for corner in loop(sums.corners):
+                window = Merged()
+                for known in switch(corner, range(4)):
+                    window.set(*windows[known])
+                for index in loop(sums.channels):
+                    row, terms = sums.at(corner, at).at(index).data, _summands(job, here, corner, sums.channel + index)
+                    discard_unproven(row, live, Gauge.load(gauges, index), Inputs(*window.get()), terms, Var(False))
+
+
+@outlined
+def _repair(job: Winograd, square: _Square, sums: _Sums, products: Block) -> None:
+    """Compute directly the sums that are not finite, in each stretch that has any."""
+    lanes, direct = products.data.element.lanes, products.at(sums.channels)
+    for corner in loop(sums.corners):
+        for first, count in blocks(0, square.length, tuning.Conv.STRETCH):
+            fast = sums.at(corner, first)
+
+            def vectors() -> Iterator[tuple[Value, Span]]:
+                return ((index, Span(at, lanes)) for index in loop(sums.channels) for at in loop(0, count, lanes))
+
+            with when(~_are_finite(sums.channels, count, fast, 1)):
+                fill(direct.data, sums.channels * direct.row_stride)
+                for tap in loop(9):
+                    (start, terms), weight = square.tap(job, corner, tap), job.weight(16 + tap, sums.channel)
+                    sum_terms(weight, start + first, job.slab_offsets, terms, sums.channels, count, products)
+                    for index, span in vectors():
+                        direct.at(index).data[span] += products.at(index).data[span]
+                for index, span in vectors():
+                    row = fast.at(index).data
+                    row[span] = select(is_finite(row[span]), row[span], direct.at(index).data[span])
+
+
+def _are_finite(rows: Int, count: Int, sums: Block, together: int) -> Value:
     lanes, witness = sums.data.element.lanes, Var(False)
     for at, width in blocks(0, count, lanes):
         total = Var(constant(0, sums.data.element.kind, lanes))
-        for row in loop(0, rows, 4):
-            a, b, c, d = (sums.at(row + turn).data[Span(at, lanes)] for turn in range(4))
-            total += (a + b) + (c + d)
+        for row in loop(0, rows, together):
+            total += pairwise([sums.at(row + turn).data[Span(at, lanes)] for turn in range(together)])
         witness.set(witness | any_lane(~is_finite(Span(at, lanes, width).keep(total))))
     return ~witness
 
 
+def _sum_squares(job: Winograd, whole: _Square, sums: _Sums, inputs: Block, products: Block) -> None:
+    length, channels = whole.length, sums.channels
+    stretch = round_up(ceil_div(length, ceil_div(length, tuning.Conv.STRETCH)), panel_width(inputs.data.element))
+    for i in loop(4):
+        for at, count in blocks(0, length, minimum(stretch, tuning.Conv.STRETCH)):
+            _transform_inputs(job, whole._replace(start=whole.start + at, length=count), i, inputs)
+            for j in loop(4):
+                weight, patches = job.weight(4 * i + j, sums.channel), inputs.at(j * job.sheets).data
+                sum_terms(weight, patches, job.offsets, job.terms, channels, count, products.at(j * channels))
+            _add_outputs(i, channels, count, products, sums.at(0, at))
+
+
 def convolve(
-    job: Winograd, start: Value, stop: Value, slab: Pointer, table: Pointer, buffer: Pointer, *stretches: Pointer
+    job: Winograd, start: Value, stop: Value, slab: Pointer, table: Pointer, buffer: Pointer, *buffers: Pointer
 ) -> None:
     conv = job.convolution
-    sums, (inputs, products) = Block(buffer, conv.sheet), (Block(p, stretch_stride(slab.element)) for p in stretches)
+    tallies = Block(buffers[0], conv.slab.pitch)
+    inputs, products = (Block(stretches, stretch_stride(slab.element)) for stretches in buffers[1:])
     for box, channel, channels in conv.chunks(start, stop, slab, table):
+        with when(channel % conv.out_channels % conv.channel_block == 0):  # the unit's first chunk
+            _tally_channels(conv, box, slab, tallies)
         length = conv.boxes.length(box.size)
-        stretch = round_up(ceil_div(length, ceil_div(length, tuning.Conv.STRETCH)), panel_width(slab.element))
         for slot in loop(box.size.depth):
-            position = box.first.depth + slot
-            whole = _Square(slab + slot * conv.slab.plane, length, 2 * position + conv.slab.depth.taps.first_shift)
-            for i in loop(4):
-                for at, count in blocks(0, length, minimum(stretch, tuning.Conv.STRETCH)):
-                    _transform_inputs(job, whole._replace(start=whole.start + at, length=count), i, inputs)
-                    for j in loop(4):
-                        weight, patches = job.weight(4 * i + j, channel), inputs.at(j * job.sheets).data
-                        sum_terms(weight, patches, job.offsets, job.terms, channels, count, products.at(j * channels))
-                    _add_outputs(i, channels, count, products, sums.at(0, at))
-            with when(~_are_finite(4 * channels, length, sums), likely=False):
-                _repair(job, whole, channel, channels, sums)
-            for corner in loop(2 * conv.out.depth.at(position)):
-                plane, phase = 2 * position + (corner >> 1), (corner & 1, 0)
-                write_sheet(conv.out, conv.boxes, box, plane, phase, channel, channels, sums.at(corner * channels))
+            position, plane = box.first.depth + slot, slot * conv.slab.plane
+            whole = _Square(slab + plane, length, 2 * position + conv.slab.depth.taps.first_shift)
+            sums = _Sums(Block(buffer, conv.sheet), channel, channels, 2 * conv.out.depth.at(position))
+            with when(any_is_fit(job.gauges.at(0, channel), channels), likely=True):
+                _sum_squares(job, whole, sums, inputs, products)
+            _discard_unproven(job, whole, tallies.at(0, plane), sums)
+            with when(~_are_finite(4 * channels, length, sums.rows, 4), likely=False):
+                _repair(job, whole, sums, products)
+            for corner in loop(sums.corners):
+                out_plane, phase = 2 * position + (corner >> 1), (corner & 1, 0)
+                write_sheet(conv.out, conv.boxes, box, out_plane, phase, channel, channels, sums.at(corner))
