@@ -135,6 +135,7 @@ def test_a_bad_value_reaches_only_its_own_outputs(rng, force, form, bad):
 
 def test_a_plain_weight_keeps_small_integers_exact(rng, force):
     served, x, weight = force(SMALL_SQUARES), integers(rng, (2, 24, 11, 15)), integers(rng, (40, 24, 3, 3))
+    weight[weight == 0] = 1  # or the filter would be summed directly
     assert_exact(fn.conv2d(x, weight), ref.conv2d(x, weight), f32)
     assert served
 

@@ -17,20 +17,59 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block
-from fastnorm._simd.control import blocks, repeat_while, when
+from fastnorm._runtime import tuning
+from fastnorm._simd.control import blocks, loop, repeat_while, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.memory import Pointer, Span
 from fastnorm._simd.shuffle import any_lane, fold
-from fastnorm._simd.value import F32, Int, Kind, Value, Var, constant, fma, maximum, minimum, select, sqrt
+from fastnorm._simd.value import F32, Int, Kind, Value, Var, as_value, constant, fma, maximum, minimum, select, sqrt
 
 _TOLERANCE = 2e-4 / 2**-24  # in roundings of the working type
-_ROUNDINGS = 8  # allowed for, each of gain * norm(filter) * norm(largest pixel)
+# The error, in roundings of gain * norm(filter) * norm(largest pixel): for any sum, for each term that may round the
+# way that the last did, and for each square root of the terms that follow a dominant one.
+_ROUNDINGS, _PER_LIKE_TERM, _PER_ROOT = 8, 1.5, 2.0
 _UNIT = 1 / 8  # of the mean |w|: trained filters then get their best bound
 
 
 def _tiny(kind: Kind) -> float:
     """Above all that a sum of squares can lose to underflow."""
     return 2.0**-100 if kind == F32 else 2.0**-996
+
+
+class Kernels(NamedTuple):
+    """The weights of some output channels, as vectors of kernels. A kernel is the taps of one input channel."""
+
+    data: Block  # a row for each tap
+    taps: Int
+    number: Int  # for each output channel
+    apart: Int  # from an input channel to the next
+    spans: Callable[[int], Iterator[Span]]  # of all but this many last input channels
+    lanes: int
+    share_a_filter: bool  # or else each lane is another output channel
+
+    def sums(self, count: int) -> list[Var]:
+        return [Var(constant(0, self.data.data.element.kind, self.lanes)) for _ in range(count)]
+
+    def weights(self) -> Iterator[Pointer]:
+        return (self.data.at(tap).data for tap in loop(self.taps))
+
+    def merged(self, sums: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+        return fold(sums, combine) if self.share_a_filter else sums
+
+
+def _roundings(kernels: Kernels, scale: Value, depth: Int, dominance: Value) -> Value:
+    """Errors mostly cancel, and terms too. Both add up instead as far as each kernel resembles the next."""
+    (cosines,) = kernels.sums(1)
+    for span in kernels.spans(1):
+        product, own, other = kernels.sums(3)
+        for weights in kernels.weights():
+            a, b = weights[span] * scale, weights[span.moved(kernels.apart)] * scale
+            for total, left, right in (product, a, b), (own, a, a), (other, b, b):
+                total.set(fma(left, right, total))
+        cosines += span.keep(maximum(minimum(1, product / sqrt(own * other)), -1))  # the squares may underflow
+    number, terms = (as_value(count).to(scale.kind) for count in (kernels.number, minimum(depth, tuning.Gemm.DEPTH)))
+    likeness = maximum(kernels.merged(cosines) - 2 * sqrt(number), 0) / number  # beyond chance
+    return _ROUNDINGS + _PER_LIKE_TERM * terms * likeness + _PER_ROOT * sqrt(terms) * dominance
 
 
 class Gauge(NamedTuple):
@@ -41,24 +80,30 @@ class Gauge(NamedTuple):
     noise: Value  # in units, for a reach of 1. It is infinite if every sum must be direct
 
     @classmethod
-    def of(cls, weights: Callable[[], Iterator[tuple[Value, Span]]], count: Value, zero: Value, folds: bool) -> "Gauge":
-        """The lanes are different channels, or if it `folds`, the weights of one."""
-        total, zeros, holes, squares = (Var(zero) for _ in range(4))
-        merged: Callable[[Value], Value] = fold if folds else lambda lanes: lanes
-        for weight, span in weights():
-            total += abs(weight)
-            zeros.set(select(span.keep(weight, 1) == 0, 1, zeros))
-        unit = merged(total) * (_UNIT / count.to(zero.kind))
+    def of(cls, kernels: Kernels, depth: Int) -> "Gauge":
+        """For products of this depth."""
+        total, zeros, holes, squares, peak = kernels.sums(5)
+        for span in kernels.spans(0):
+            for weights in kernels.weights():
+                total += abs(weights[span])
+                zeros.set(select(span.keep(weights[span], 1) == 0, 1, zeros))
+        unit = kernels.merged(total) * (_UNIT / as_value(kernels.number * kernels.taps).to(total.kind))
         scale = 1 / unit
-        for weight, span in weights():
-            size = abs(weight) * scale
-            hole = span.keep(maximum(1 - size, 0))
-            holes.set(fma(hole, hole, holes))
-            squares.set(fma(size, size, squares))
+        for span in kernels.spans(0):
+            (own,) = kernels.sums(1)
+            for weights in kernels.weights():
+                size = abs(weights[span]) * scale
+                hole = span.keep(maximum(1 - size, 0))
+                holes.set(fma(hole, hole, holes))
+                own.set(fma(size, size, own))
+            squares += own
+            peak.set(maximum(peak, own))
+        roundings = _roundings(kernels, scale, depth, kernels.merged(peak, maximum) / kernels.merged(squares))
+        noise = sqrt(kernels.merged(squares)) * roundings / _TOLERANCE
         # The transforms would let a little through a weight of zero.
-        is_fit = (merged(zeros) == 0) & (unit > _tiny(zero.kind)) & (unit < math.inf)
-        noise = sqrt(merged(squares)) * (_ROUNDINGS / _TOLERANCE)
-        return cls(select(is_fit, unit, 1), select(is_fit, sqrt(merged(holes)), 0), select(is_fit, noise, math.inf))
+        is_fit = (kernels.merged(zeros) == 0) & (unit > _tiny(unit.kind)) & (unit < math.inf)
+        fields = unit, sqrt(kernels.merged(holes)), noise
+        return cls(*(select(is_fit, field, unfit) for field, unfit in zip(fields, (1, 0, math.inf), strict=True)))
 
     @classmethod
     def load(cls, table: Block, index: Int | Span) -> "Gauge":
@@ -120,6 +165,10 @@ class Inputs(NamedTuple):
     norm: Value
     reach: Value  # the norm of the square's largest pixel, times the transforms' gain at this position
 
+    @classmethod
+    def load(cls, table: Block, index: Int | Span) -> "Inputs":
+        return cls(*(table.at(row).data[index] for row in range(3)))
+
     def margin(self, gauge: Gauge) -> Value:
         """By how many units the first bound exceeds what is needed."""
         return self.total - fma(gauge.holes, self.norm, gauge.noise * self.reach)
@@ -137,8 +186,8 @@ def discard_unproven(sums: Pointer, live: Value, gauge: Gauge, window: Inputs, t
     """Of the `live` lanes of one vector."""
     span, bias = Span(0, live.lanes), abs(terms.bias)
     fast, needed = sums[span], gauge.unit * gauge.noise * window.reach
-    is_proven = (fma(window.margin(gauge), gauge.unit, bias) >= 0) | (abs(fast - terms.bias) + bias > needed)
-    is_open = Var(live & ~is_proven)
+    is_open = Var(live & ~(abs(fast - terms.bias) + bias > needed))
+    is_open.set(is_open & ~(fma(window.margin(gauge), gauge.unit, bias) >= 0))
     with when(any_lane(is_open), likely=False):
         has_hope = (needed < math.inf) & (window.total > 0)
         seen, step = Var(bias), Var(0)

@@ -95,8 +95,8 @@ def _transform(plan: Plan, matrices: Operand, layout: FilterLayout, panels: Oper
     each = math.prod(terms) // (high.taps_used * wide.taps_used)
     job = Transforming(panels.data, layout.form, group_panels, each, ConvChannels.TRANSFORMED_TERMS, out.data)
     plan.run(transform_panels, job, groups * group_panels * ceil_div(each, job.block), out.size)
-    gauging = Gauging(panels.data, math.prod(terms), gauges_of(out, groups, out_channels))
-    plan.run(gauge_panels, gauging, groups * group_panels, panels.size // 4)
+    gauging = Gauging(panels.data, terms[0], math.prod(terms[1:]), each, gauges_of(out, groups, out_channels))
+    plan.run(gauge_panels, gauging, groups * group_panels, panels.size // 2)
 
 
 def laid_out(plan: Plan, problem: Problem, layout: FilterLayout, kept: KeptLayouts | None) -> list[Operand]:

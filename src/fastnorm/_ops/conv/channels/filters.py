@@ -7,14 +7,14 @@ from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.conv.channels.pixels import Strides, each_tap
 from fastnorm._ops.conv.channels.squares import each_form, transform_square
-from fastnorm._ops.conv.error_bound import Gauge
+from fastnorm._ops.conv.error_bound import Gauge, Kernels
 from fastnorm._ops.conv.minimal_filters import F4
 from fastnorm._ops.conv.taps import Taps
 from fastnorm._simd.control import blocks, cases, loop, when
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer, Span, advance
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import F64, Int, Value, Var, as_value, ceil_div, constant, minimum, select
+from fastnorm._simd.value import F64, Int, Value, Var, ceil_div, minimum, select
 
 
 class Packing(NamedTuple):
@@ -99,19 +99,21 @@ def transform_panels(job: Transforming, start: Value, stop: Value, spill: Pointe
 
 class Gauging(NamedTuple):
     panels: Pointer
-    terms: Int
+    in_channels: Int
+    taps: Int
+    depth: Int  # of a component's product
     out: Block  # a `Gauge` for each column of each panel
 
 
 def gauge_panels(job: Gauging, start: Value, stop: Value) -> None:
     """A unit is a panel."""
     width = panel_width(job.panels.element)
+    apart = job.taps * width
+
+    def spans(spared: int) -> Iterator[Span]:
+        return (Span(channel * apart, width) for channel in loop(job.in_channels - spared))
+
     for panel in loop(start, stop):
-
-        def weights() -> Iterator[tuple[Value, Span]]:
-            for k in loop(panel * job.terms, (panel + 1) * job.terms):
-                span = Span(k * width, width)
-                yield job.panels[span], span
-
-        zero = constant(0, job.panels.element.kind, width)
-        Gauge.of(weights, as_value(job.terms), zero, folds=False).store(job.out, Span(panel * width, width))
+        weights = Block(job.panels + panel * job.in_channels * apart, width)
+        kernels = Kernels(weights, job.taps, job.in_channels, apart, spans, width, share_a_filter=False)
+        Gauge.of(kernels, job.depth).store(job.out, Span(panel * width, width))

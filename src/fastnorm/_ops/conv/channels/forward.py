@@ -14,7 +14,7 @@ from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixel
 from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
 from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer, write_outputs
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
-from fastnorm._ops.conv.channels.windows import Grid, measure_windows, pixel_grid, row_lanes
+from fastnorm._ops.conv.channels.windows import Grid, measure_windows, pixel_grid, places_without_margin
 from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, any_is_fit, discard_unproven
 from fastnorm._ops.conv.taps import Taps, Terms
 from fastnorm._ops.gemm import tile
@@ -172,10 +172,11 @@ def _transform_slab(job: Convolution, room: Extent, scratch: _Scratch) -> None:
     (depth, height, _), winograd, squares = job.x.axes, job.winograd, _squares_in(job, room)
     rows = select(winograd.square[0] == 1, height.extent(room.height), squares.height)
     size, out = squares._replace(depth=depth.extent(room.depth), height=rows), Block(scratch.inputs, winograd.component)
+    # First, since the transform drives the slab out of the cache.
+    measure_windows(winograd.form, job.x, room, job.in_channels, scratch.slab, scratch.tallies, scratch.windows)
     transform_inputs(
         winograd.form, size, job.in_channels, scratch.slab, job.x.pitches, out, winograd.pitches, scratch.spill
     )
-    measure_windows(winograd.form, job.x, room, job.in_channels, scratch.slab, scratch.tallies, scratch.windows)
     list_rows(squares, winograd.pitches, winograd.axes, scratch.square_rows)
 
 
@@ -225,22 +226,17 @@ def _discard_unproven(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> Non
     """If any sum is discarded, `spill` starts with NaN."""
     wide, room, column = scratch.sums.element, chunk.room, _column(job, chunk)
     grid, gauges, any_lost = Grid(room, wide), job.winograd.gauges.at(0, column), Var(False)
-    worst, lanes = Gauge.worst(gauges, chunk.channels), row_lanes(wide)
+    worst = Gauge.worst(gauges, chunk.channels)
     for n, d, h, _ in each_place(chunk.box.size._replace(width=1)):
-        windows = [scratch.windows + (field * grid.length + grid.offset(n, d, h)) for field in range(3)]
+        windows = Block(scratch.windows + grid.offset(n, d, h), grid.length)
         first_row = ((n * room.depth + d) * room.height + h) * room.width
-        for first, count in blocks(0, chunk.box.size.width, lanes):
-            places = Span(first, lanes, count)
-            margin = Inputs(*(field[Span(first, lanes)] for field in windows)).margin(worst)
-            with when(any_lane(places.mask & ~(margin >= 0))):
-                for w in loop(first, first + count):
-                    window, row = Inputs(*(field[w] for field in windows)), first_row + w
-                    pixel, sums = chunk.pixels + scratch.rows[row], scratch.sums + row * job.row_stride
-                    for at, channels in blocks(0, chunk.channels, wide.lanes):
-                        span = Span(at, wide.lanes)
-                        live, gauge = Span(at, wide.lanes, channels).mask, Gauge.load(gauges, span)
-                        terms = _summands(job, pixel, column + at, scratch.bias[span])
-                        discard_unproven(sums + at, live, gauge, window, terms, any_lost)
+        for w in places_without_margin(windows, chunk.box.size.width, worst):
+            window, row = Inputs.load(windows, w), first_row + w
+            pixel, sums = chunk.pixels + scratch.rows[row], scratch.sums + row * job.row_stride
+            for span in spans(chunk.channels, wide.lanes):
+                whole = Span(span.at, wide.lanes)
+                terms = _summands(job, pixel, column + span.at, scratch.bias[whole])
+                discard_unproven(sums + span.at, span.mask, Gauge.load(gauges, whole), window, terms, any_lost)
     with when(any_lost):
         scratch.spill[0] = math.nan
 

@@ -1,20 +1,20 @@
 """Measuring the inputs of each output of a box, for the bound on the error of Winograd's method."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.conv.boxes import Extent, each_place
 from fastnorm._ops.conv.channels.pixels import Pixels, Reading
 from fastnorm._ops.conv.channels.squares import Form, each_form
-from fastnorm._ops.conv.error_bound import Inputs, Tally
+from fastnorm._ops.conv.error_bound import Gauge, Inputs, Tally
 from fastnorm._ops.conv.minimal_filters import F4, PLAIN
-from fastnorm._simd.control import loop
+from fastnorm._simd.control import blocks, loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, padded, spans
-from fastnorm._simd.shuffle import fold_each, from_lanes, part, shuffle
-from fastnorm._simd.value import Int, Value, constant, maximum, minimum, pairwise, round_up, sqrt
+from fastnorm._simd.shuffle import fold_each, from_lanes, part, shuffle, to_bits
+from fastnorm._simd.value import I64, Int, Value, constant, maximum, minimum, pairwise, round_up, sqrt
 
 _TOGETHER = 4  # pixels whose lanes are folded at once
 
@@ -111,3 +111,14 @@ def measure_windows(
                 for i, window in enumerate(_measure_squares((high, wide), rows)):
                     for field, value in enumerate(window):
                         windows.at(field, outputs.offset(n, d, h + i)).data[Span(w, lanes)] = value
+
+
+def places_without_margin(windows: Block, width: Int, gauge: Gauge) -> Iterator[Value]:
+    """Of one row of outputs."""
+    lanes = row_lanes(windows.data.element)
+    for first, count in blocks(0, width, lanes):
+        lacking = to_bits(~(Inputs.load(windows, Span(first, lanes)).margin(gauge) >= 0)).to(I64)
+        with when(lacking != 0):
+            for lane in loop(count):
+                with when((lacking >> lane) & 1 != 0):
+                    yield first + lane

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import Walk, fill
 from fastnorm._ops.conv.boxes import Box
-from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, Tally, any_is_fit, discard_unproven
+from fastnorm._ops.conv.error_bound import Gauge, Inputs, Kernels, Summands, Tally, any_is_fit, discard_unproven
 from fastnorm._ops.conv.minimal_filters import F2
 from fastnorm._ops.conv.positions.gather import Convolution, sum_terms
 from fastnorm._ops.conv.positions.output import write_sheet
@@ -61,6 +61,11 @@ class Transform(NamedTuple):
 def transform_weight(job: Transform, start: Value, stop: Value) -> None:
     """A unit is an output channel."""
     in_stride, depth_stride, height_stride, width_stride = job.strides
+    terms, lanes = job.in_channels * job.width_taps, job.out.data.element.lanes
+
+    def kernel_spans(spared: int) -> Iterator[Span]:
+        return spans(terms - spared * job.width_taps, lanes)
+
     for channel in loop(start, stop):
         weights = job.weight + job.out_channels.offset(channel)
         copies = Block(job.out.at(channel).data, job.channels * job.out.row_stride)
@@ -72,23 +77,13 @@ def transform_weight(job: Transform, start: Value, stop: Value) -> None:
                     copies.at(16 + 3 * d + h).data[in_channel * job.width_taps + w] = taps[
                         d * depth_stride + h * height_stride
                     ]
-        for span in spans(job.in_channels * job.width_taps, job.out.data.element.lanes):
+        for span in spans(terms, lanes):
             rows = [F2.taps([copies.at(16 + 3 * d + h).data[span] for h in range(3)]) for d in range(3)]
             for j, column in enumerate(zip(*rows, strict=True)):
                 for i, value in enumerate(F2.taps(column)):
                     copies.at(4 * i + j).data[span] = value
-        _gauge(copies.at(16), job.in_channels * job.width_taps).store(job.gauges, channel)
-
-
-def _gauge(taps: Block, terms: Int) -> Gauge:
-    element = taps.data.element
-
-    def weights() -> Iterator[tuple[Value, Span]]:
-        for tap in loop(9):
-            for span in spans(terms, element.lanes):
-                yield taps.at(tap).data[span], span
-
-    return Gauge.of(weights, as_value(9 * terms), constant(0, element.kind, element.lanes), folds=True)
+        kernels = Kernels(copies.at(16), 9, terms, job.width_taps, kernel_spans, lanes, share_a_filter=True)
+        Gauge.of(kernels, terms).store(job.gauges, channel)
 
 
 def stretch_stride(element: Element) -> int:
