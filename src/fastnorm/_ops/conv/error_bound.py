@@ -21,8 +21,22 @@ from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, loop, repeat_while, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.memory import Pointer, Span
-from fastnorm._simd.shuffle import any_lane, fold
-from fastnorm._simd.value import F32, Int, Kind, Value, Var, as_value, constant, fma, maximum, minimum, select, sqrt
+from fastnorm._simd.shuffle import any_lane, fold, split
+from fastnorm._simd.value import (
+    F32,
+    Int,
+    Kind,
+    Value,
+    Var,
+    as_value,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    pairwise,
+    select,
+    sqrt,
+)
 
 _TOLERANCE = 2e-4 / 2**-24  # in roundings of the working type
 # The error, in roundings of gain * norm(filter) * norm(largest pixel): for any sum, for each term that may round the
@@ -144,8 +158,11 @@ class Tally:
         self.total, self.squares = (Var(constant(0, kind, lanes)) for _ in range(2))
 
     def add_input(self, x: Value) -> None:
-        self.total += abs(x)
-        self.squares.set(fma(x, x, self.squares))
+        """One vector of them, or several."""
+        vectors = split(x, self.total.lanes)
+        self.total += pairwise([abs(vector) for vector in vectors])
+        for vector in vectors:
+            self.squares.set(fma(vector, vector, self.squares))
 
     def add_stored(self, table: Block, at: Int) -> None:
         span = Span(at, self.total.lanes)

@@ -5,6 +5,7 @@ depthwise one counts as a single group whose every column reads its own channel 
 """
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixel
 from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
 from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer, write_outputs
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
-from fastnorm._ops.conv.channels.windows import Grid, measure_windows, pixel_grid, places_without_margin
+from fastnorm._ops.conv.channels.windows import Grid, fill_and_tally, measure_windows, pixel_grid, places_without_margin
 from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, any_is_fit, discard_unproven
 from fastnorm._ops.conv.taps import Taps, Terms
 from fastnorm._ops.gemm import tile
@@ -168,16 +169,20 @@ def _squares_in(job: Convolution, room: Extent) -> Extent:
     return room._replace(height=room.height // job.winograd.square[0], width=room.width // job.winograd.square[1])
 
 
+def _list_rows(job: Convolution, room: Extent, scratch: _Scratch) -> None:
+    list_rows(room, job.x.pitches, job.axes, scratch.rows)
+    with when(job.winograd.form != 0):
+        list_rows(_squares_in(job, room), job.winograd.pitches, job.winograd.axes, scratch.square_rows)
+
+
 def _transform_slab(job: Convolution, room: Extent, scratch: _Scratch) -> None:
     (depth, height, _), winograd, squares = job.x.axes, job.winograd, _squares_in(job, room)
     rows = select(winograd.square[0] == 1, height.extent(room.height), squares.height)
     size, out = squares._replace(depth=depth.extent(room.depth), height=rows), Block(scratch.inputs, winograd.component)
-    # First, since the transform drives the slab out of the cache.
-    measure_windows(winograd.form, job.x, room, job.in_channels, scratch.slab, scratch.tallies, scratch.windows)
+    measure_windows(winograd.form, job.x, room, scratch.tallies, scratch.windows)
     transform_inputs(
         winograd.form, size, job.in_channels, scratch.slab, job.x.pitches, out, winograd.pitches, scratch.spill
     )
-    list_rows(squares, winograd.pitches, winograd.axes, scratch.square_rows)
 
 
 def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
@@ -293,17 +298,25 @@ def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
 
 def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Pointer) -> None:
     scratch, square = _Scratch(*buffers), job.winograd.square
+    listed = [Var(0) for _ in Extent._fields]  # the room whose rows the tables hold
     for unit in loop(start, stop):
         group, index, block = unravel(unit, job.boxes.total, ceil_div(job.out_channels, job.channel_block))
         box, begin = job.boxes.box(index), block * job.channel_block
         end = minimum(begin + job.channel_block, job.out_channels)
         room = box.size._replace(height=round_up(box.size.height, square[0]), width=round_up(box.size.width, square[1]))
         inputs = (begin, end - begin) if job.is_depthwise else (group * job.in_channels, job.in_channels)
-        pixels = pixels_of(job.x, Box(box.first, room), *inputs, scratch.slab)
-        list_rows(room, job.x.pitches, job.axes, scratch.rows)
-        if not job.is_depthwise:
-            with when(job.winograd.form != 0):
-                _transform_slab(job, room, scratch)
+        address = Var(scratch.slab.address)
+        for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
+            if is_direct:
+                address.set(pixels_of(job.x, Box(box.first, room), *inputs, scratch.slab).address)
+                continue
+            fill_and_tally(job.x, Box(box.first, room), *inputs, scratch.slab, scratch.tallies)
+            _transform_slab(job, room, scratch)
+        pixels = Pointer.at_address(address, scratch.slab.element)
+        with when(pairwise([old != new for old, new in zip(listed, room, strict=True)], operator.or_)):
+            _list_rows(job, room, scratch)
+        for old, new in zip(listed, room, strict=True):
+            old.set(new)
         for first, channels in blocks(begin, end, job.chunk):
             own = pixels + (first - begin) if job.is_depthwise else pixels
             _convolve_chunk(job, _Chunk(box, room, own, group, first, channels), scratch)

@@ -61,9 +61,13 @@ class Pixels(NamedTuple):
         return self.data + self.strides.offset((box.first.samples, *starts), channel)
 
 
-@outlined
-def _fill_slab(pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Pointer) -> None:
-    """In the order of memory, since each piece may overrun into the next."""
+def filled_rows(
+    pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Pointer
+) -> Iterator[tuple[tuple[Value, Value, Value], Pointer]]:
+    """Fill the slab, in the order of memory, since each piece may overrun into the next.
+
+    After each row come its place, and where the next lies in the input.
+    """
     source, pitch = pixels.source(box, channel), pixels.pitches.width
     starts, extents = (
         list(map(method, pixels.axes, of[1:]))
@@ -85,6 +89,14 @@ def _fill_slab(pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Poin
                     )
                     pack(high - low_w, channels, inside, Panels(row + low_w * pitch, pitch, pixels.panel_stride))
                 fill(row + high * pitch, (extents[2] - high) * pitch)
+                ends = h + 1 == extents[1]
+                yield (n, d, h), source + pixels.strides.offset((n, select(ends, d + 1, d), select(ends, 0, h + 1), 0))
+
+
+@outlined
+def _fill_slab(pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Pointer) -> None:
+    for _ in filled_rows(pixels, box, channel, channels, slab):
+        pass
 
 
 def pixels_of(pixels: Pixels, box: Box, channel: Int, channels: Int, slab: Pointer) -> Pointer:

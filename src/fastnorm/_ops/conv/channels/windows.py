@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fastnorm._ops.common.matrices import Block
-from fastnorm._ops.conv.boxes import Extent, each_place
-from fastnorm._ops.conv.channels.pixels import Pixels, Reading
+from fastnorm._ops.common.matrices import Block, View
+from fastnorm._ops.conv.boxes import Box, Extent, each_place
+from fastnorm._ops.conv.channels.pixels import Pixels, Reading, filled_rows
 from fastnorm._ops.conv.channels.squares import Form, each_form
 from fastnorm._ops.conv.error_bound import Gauge, Inputs, Tally
 from fastnorm._ops.conv.minimal_filters import F4, PLAIN
 from fastnorm._simd.control import blocks, loop, when
 from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span, padded, spans
+from fastnorm._simd.memory import Pointer, Span, advance, padded, spans
 from fastnorm._simd.shuffle import fold_each, from_lanes, part, shuffle, to_bits
-from fastnorm._simd.value import I64, Int, Value, constant, maximum, minimum, pairwise, round_up, sqrt
+from fastnorm._simd.value import I64, Int, Value, Var, constant, maximum, minimum, pairwise, round_up, select, sqrt
 
 _TOGETHER = 4  # pixels whose lanes are folded at once
 
@@ -48,21 +48,39 @@ def pixel_grid(x: Pixels, room: Extent) -> Grid:
     return Grid(room._replace(depth=depth, height=height), x.data.element.wide)
 
 
-def _tally_pixels(x: Pixels, grid: Grid, channels: Int, slab: Pointer, tallies: Block) -> None:
-    element, width, spare = slab.element, x.axes[2].extent(grid.size.width), 2 * row_lanes(slab.element)
-    for n, d, h, _ in each_place(grid.size._replace(width=1)):
-        row, out = slab + x.pitches.offset((n, d, h, 0)), tallies.at(0, grid.offset(n, d, h))
+@outlined
+def _tally_row(row: Block, width: Int, channels: Int, out: Block, coming: View) -> None:
+    """Meanwhile the `coming` row arrives, for which the copy would otherwise wait as long as this takes."""
+    element, together = row.data.element, 2 * row.data.element.lanes
+    # Each pixel asks for its own channels. If channels come first, it asks for some pixels of one channel instead.
+    is_last = coming.step == 1
+    apart = select(is_last, coming.row_stride, coming.step)
+    for w in loop(0, width, _TOGETHER):
+        first = minimum(w, width - _TOGETHER)
+        address, turned = Var(row.at(first).data.address), select(is_last, 0, w % together)
+        wanted = coming.at(w - turned, turned).data
+        pixels = [advance(address, element, row.row_stride) for _ in range(_TOGETHER)]
+        sums = [Tally(element.kind, element.lanes) for _ in pixels]
+        for span in spans(channels, together):
+            for turn, (pixel, tally) in enumerate(zip(pixels, sums, strict=True)):
+                wanted.prefetch(turn * apart + span.at * coming.step)
+                tally.add_input(pixel[span])
+        out.data[Span(first, _TOGETHER)] = fold_each([tally.total for tally in sums])
+        out.at(1).data[Span(first, _TOGETHER)] = fold_each([tally.squares for tally in sums])
+
+
+@outlined
+def fill_and_tally(x: Pixels, box: Box, channel: Int, channels: Int, slab: Pointer, tallies: Pointer) -> None:
+    """Fill the slab, and a `Grid` for each field of its pixels' tallies."""
+    grid, spare = pixel_grid(x, box.size), 2 * row_lanes(slab.element)
+    for place, coming in filled_rows(x, box, channel, channels, slab):
+        row = Block(slab + x.pitches.offset((*place, 0)), x.pitches.width)
+        out = Block(tallies + grid.offset(*place), grid.length)
         for field in range(2):
             out.at(field).data[Span(grid.row - spare, spare)] = 0.0  # stale bits could be slow subnormals
-        for w in loop(0, width, _TOGETHER):
-            first = minimum(w, width - _TOGETHER)
-            pixels = [(row + (first + turn) * x.pitches.width) for turn in range(_TOGETHER)]
-            sums = [Tally(element.kind, element.lanes) for _ in pixels]
-            for span in spans(channels, element.lanes):
-                for pixel, tally in zip(pixels, sums, strict=True):
-                    tally.add_input(pixel[span])
-            out.data[Span(first, _TOGETHER)] = fold_each([tally.total for tally in sums])
-            out.at(1).data[Span(first, _TOGETHER)] = fold_each([tally.squares for tally in sums])
+        _tally_row(
+            row, x.axes[2].extent(box.size.width), channels, out, View(coming, x.strides.width, x.strides.channels)
+        )
 
 
 def _row_of_pixels(x: Pixels, grid: Grid, place: Sequence[Int], tallies: Block, is_plain: bool) -> Tally:
@@ -95,13 +113,10 @@ def _measure_squares(form: Form, rows: Sequence[Tally]) -> list[Inputs]:
 
 
 @outlined
-def measure_windows(
-    form: Int, x: Pixels, room: Extent, channels: Int, slab: Pointer, tallies: Pointer, out: Pointer
-) -> None:
+def measure_windows(form: Int, x: Pixels, room: Extent, tallies: Pointer, out: Pointer) -> None:
     """`out` gets a `Grid` for each field of `Inputs`."""
-    pixels, outputs, lanes = pixel_grid(x, room), Grid(room, slab.element), row_lanes(slab.element)
+    pixels, outputs, lanes = pixel_grid(x, room), Grid(room, out.element), row_lanes(out.element)
     table, windows = Block(tallies, pixels.length), Block(out, outputs.length)
-    _tally_pixels(x, pixels, channels, slab, table)
     for high, wide in each_form(form):
         for n, d, strip, _ in each_place(room._replace(height=room.height // high.size, width=1)):
             h = strip * high.size
