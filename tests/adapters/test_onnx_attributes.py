@@ -40,7 +40,7 @@ def test_old_softmax_takes_all_the_later_axes(rng, opset, attributes, rows):
 
 
 def test_old_softmax_refuses_an_absent_axis(rng):
-    with pytest.raises(np.exceptions.AxisError):
+    with pytest.raises(ValueError, match="axis 2"):
         evaluate("Softmax", [normal(rng, (2, 3))], {"axis": 2}, opset=11)
 
 

@@ -13,13 +13,13 @@ import fastnorm
 ROOT = Path(fastnorm.__file__).parent
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 
-STACK = ["_ops", "_plan", "_simd", "_runtime"]
+STACK = ["_graph", "_ops", "_plan", "_simd", "_runtime"]
 PUBLIC = {*fastnorm.__all__, "__version__", "reference"}
 MAY_USE = {
     "__main__": {"_cli"},
     "_cli": PUBLIC | {"_cli", "_ops"},
-    "torch": PUBLIC | {"torch", "_plan", "_runtime"},
-    "onnx": PUBLIC | {"onnx"},
+    "torch": PUBLIC | {"torch", "_graph", "_plan", "_runtime"},
+    "onnx": {"onnx", "_graph", "_plan", "_simd", "_runtime"},
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},
     "reference": {"reference"},

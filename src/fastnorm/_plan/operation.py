@@ -112,7 +112,7 @@ class _Signature:
         # Recording makes planning several times slower, and so waits until these options meet a second shape.
         trace = Trace() if description and key in recipes else None
         words = self._plan(options, list(_operands(arrays, trace, description or b"")), team)
-        code = _as_program(words)
+        code = as_program(words)
         if description:
             recipes.add(key, trace, words)
             programs.add((*key, description), code)
@@ -125,7 +125,7 @@ class _Signature:
         return plan.assemble(returned, arrays, [operands[index] for index in self._outs if operands[index]])
 
 
-def _as_program(words: Sequence[int]) -> bytes:
+def as_program(words: Sequence[int]) -> bytes:
     try:
         return np.array([value_of(word) for word in words], np.int64).tobytes()
     except OverflowError:

@@ -36,7 +36,7 @@ def planned(number: Int) -> int:
     return number
 
 
-def _check_allocation(shape: Shape, element: Element) -> None:
+def check_allocation(shape: Shape, element: Element) -> None:
     """A program's words have 64 bits. A smaller array that is still too large fails when the call allocates it."""
     if math.prod(larger(size, 1) for size in shape) * element.size >= 1 << 60:
         raise MemoryError(f"cannot allocate an array of shape {shape} and type {element.name}")
@@ -53,6 +53,7 @@ class Plan:
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
         self._launches: list[list[int]] = []
         self._tables = [0]
+        self._status = TABLES_BASE  # whose first word stays 0
         self._shared_bytes = self._scratch_bytes = 0
 
     def result(
@@ -60,9 +61,8 @@ class Plan:
     ) -> Operand:
         """The array that the call returns: `out`, or a new one whose `axes` lie in this order, by default C's."""
         if out is None:
-            _check_allocation(shape, element)
+            check_allocation(shape, element)
             self._next_base += 1
-            assert self._next_base <= self._first_new + program.MAX_ARRAYS
             return Operand(self._next_base - 1, element, shape, contiguous_strides(shape, axes))
         if out.shape != shape:
             raise ValueError(f"{name} has shape {out.shape}, expected {shape}")
@@ -72,7 +72,7 @@ class Plan:
 
     def temporary(self, shape: Shape, element: Element, axes: Sequence[int] = ()) -> Operand:
         """Memory that passes from one launch to later ones."""
-        _check_allocation(shape, element)
+        check_allocation(shape, element)
         operand = Operand(WORKSPACE_BASE, element, shape, contiguous_strides(shape, axes), self._shared_bytes)
         self._shared_bytes += round_up(operand.nbytes, CACHE_LINE)
         return operand
@@ -145,9 +145,12 @@ class Plan:
         ]
         results = returned if isinstance(returned, tuple) else (returned,)
         assert {result.base for result in results if result} >= set(range(self._first_new, self._next_base))
+        bases_at = self._shared_bytes + self._scratch_bytes
         header = Header(
-            workspace_bytes=RECORD_BYTES + BOARD_BYTES + self._shared_bytes + self._scratch_bytes,
+            workspace_bytes=RECORD_BYTES + BOARD_BYTES + bases_at + self._next_base * WORD,
             shared_bytes=self._shared_bytes,
+            bases_at=bases_at,
+            status=self._status,
             pool=program.load(),
             openmp=self._team.openmp,
             array_constructor=array_constructor(),

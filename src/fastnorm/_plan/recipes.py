@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
         return Recipe(tree.tobytes() + np.array(path, np.int64).tobytes(), max(self.registers, len(trace.code)))
 
 
-class _Programs(dict[Hashable, bytes]):
+class Programs(dict[Hashable, bytes]):
     """Emptied when full: unlike an eviction order, that costs a hit nothing and needs no lock."""
 
     nbytes = 0
@@ -73,7 +73,7 @@ class _Recipes(dict[Hashable, Recipe]):
                     self.nbytes += len(recipe.code) + _BYTES_PER_ENTRY
 
 
-programs, recipes = _Programs(), _Recipes()
+programs, recipes = Programs(), _Recipes()
 
 
 def replayed(key: tuple[Hashable, ...], description: bytes | bool) -> bytes | None:

@@ -24,7 +24,13 @@ class Trace:
     def __init__(self) -> None:
         self.code: list[Instruction] = []
         self.branches: list[int] = []
+        self.sizes: dict[int, Size] = {}  # by register
         self._results: dict[tuple[Any, ...], Any] = {}
+
+    def follow(self, other: Trace) -> None:
+        """Hold the same path as `other`, with the same `Size` objects."""
+        self.code, self.branches = other.code.copy(), other.branches.copy()
+        self.sizes, self._results = other.sizes.copy(), other._results.copy()
 
     def read(self, word: int, value: int) -> int:
         """The size that this word of the call's description holds."""
@@ -59,6 +65,16 @@ class Trace:
             self.branches.append(len(self.code))
             self.code.append((replay.BRANCH, size.register, size.value, 0))
         return size.value
+
+    def factors(self, number: Size | int) -> list[Size | int]:
+        """The numbers that were multiplied to make this one."""
+        if not isinstance(number, Size) or number.is_known:
+            return [value_of(number)]
+        opcode, left, right, is_constant = self.code[number.register]
+        if opcode != replay.MULTIPLY:
+            return [number]
+        parts = self.sizes[left], right if is_constant else self.sizes[right]
+        return [factor for part in parts for factor in self.factors(part)]
 
 
 def value_of(number: Size | int) -> int:
@@ -112,6 +128,7 @@ class Size:
 
     def __init__(self, trace: Trace, register: int, value: int) -> None:
         self.trace, self.register, self.value, self.is_known = trace, register, value, False
+        trace.sizes[register] = self
 
     __add__ = __radd__ = _operation(replay.ADD, operator.add, 0)
     __mul__ = __rmul__ = _operation(replay.MULTIPLY, operator.mul, 1)

@@ -25,6 +25,7 @@ def _stamp() -> str | None:
     """A hash of the private packages' sources, the compiler and the CPU; None for an install without sources."""
     found = Path(__file__).parent.parent.glob("_*/**/*.py")
     sources = sorted(path for path in found if path.stem.isidentifier() and path.is_file())  # not an editor's locks
+    sources = [path for path in sources if "_graph" not in path.parts[-3:]]  # which holds no kernel
     compiler = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__, repr(config.OPT)
     digest = hashlib.sha256(repr((compiler, object.__basicsize__, target.TRIPLE, target.CPU, target.FEATURES)).encode())
     for source in sources:

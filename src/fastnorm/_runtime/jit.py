@@ -15,6 +15,7 @@ from fastnorm._runtime import cache, target
 from fastnorm._runtime.signals import deferred_signals
 
 _OPTIONS = {"nopython": True, "error_model": "numpy", "boundscheck": False, "debug": False, "_nrt": False}
+planning_lock = global_compiler_lock  # for planning that compiles as it goes: one lock has no order to get wrong
 _addresses: dict[tuple[str, str], int] = {}
 
 if hasattr(os, "register_at_fork"):

@@ -22,7 +22,9 @@ class Header(NamedTuple):
     """A program's first words. Then come the tables that jobs point into, the guards, the results and the launches."""
 
     workspace_bytes: int
-    shared_bytes: int  # of the workspace, between the board and the threads' scratch
+    shared_bytes: int  # of the workspace, between the board and the threads' scratch. The bases follow that
+    bases_at: int
+    status: int  # the base of a word that stops the program once a launch has set it
     pool: int
     openmp: int  # 0, or the team to borrow
     array_constructor: int
@@ -33,9 +35,8 @@ class Header(NamedTuple):
     launches: int
 
 
-(WORKSPACE_BYTES, SHARED_BYTES, POOL, OPENMP, CONSTRUCTOR, TABLE_WORDS, GUARDS, RESULTS, IS_TUPLE, LAUNCHES) = range(
-    len(Header._fields)
-)
+WORKSPACE_BYTES, SHARED_BYTES, BASES_AT, STATUS, POOL, OPENMP, CONSTRUCTOR, TABLE_WORDS = range(8)
+GUARDS, RESULTS, IS_TUPLE, LAUNCHES = range(8, len(Header._fields))
 _HEADER_BYTES = len(Header._fields) * WORD
 # A guard: two arrays, each as (base, first byte, end byte), that must lie apart unless they may coincide.
 _GUARD_BYTES = 7 * WORD
@@ -44,11 +45,10 @@ _BASE, _DTYPE, _NDIM, _SIZES = range(4)
 # Jobs name memory as a base and an offset. The call's arguments follow these, and then the new results.
 NULL_BASE, TABLES_BASE, WORKSPACE_BASE, FIRST_ARRAY_BASE = range(4)
 
-MAX_ARRAYS, _MAX_NDIM = 16, 64  # arguments, and as many results
+MAX_ARRAYS, _MAX_NDIM = 16, 64  # of the arguments that can be described
 SIZES_CODE = -1  # describes a tuple of sizes, in place of an array's type
 
 _description_space = stack_words(MAX_ARRAYS * (2 + 2 * _MAX_NDIM))
-_bases_space = stack_words(FIRST_ARRAY_BASE + 2 * MAX_ARRAYS)
 _one_word = stack_words(1)
 
 
@@ -125,11 +125,12 @@ def _execute(known: int, arguments: int, count: int) -> int:
     Or, with nothing written: False if a guard fails, and True if the workspace is too small.
     """
     program, workspace, arrays = objects.bytes_data(words(arguments)[0]), words(arguments)[1], words(arguments)[2]
-    header, bases, ndarray = words(program), _bases_space(), tuple_item(known, objects.NDARRAY)
+    header, ndarray = words(program), tuple_item(known, objects.NDARRAY)
     if field(field(workspace, objects.SHAPE), 0) < header[WORKSPACE_BYTES]:
         return int(objects.new_bool(1))
     board = (field(workspace, objects.DATA) + RECORD_BYTES - 1) & -RECORD_BYTES
     shared, tables = board + BOARD_BYTES, program + _HEADER_BYTES
+    bases = shared + header[BASES_AT]
     words(bases)[NULL_BASE], words(bases)[TABLES_BASE], words(bases)[WORKSPACE_BASE] = 0, tables, shared
     for index in range(tuple_size(arrays)):
         array = tuple_item(arrays, index)
@@ -161,6 +162,8 @@ def _execute(known: int, arguments: int, count: int) -> int:
     for _ in range(header[LAUNCHES]):
         launch(header[POOL], header[OPENMP], board, at, bases, shared + header[SHARED_BYTES])
         at += words(at)[LAUNCH_WORDS] * WORD
+        if words(words(bases)[header[STATUS]])[0]:
+            break
     objects.take_gil(thread_state)
     return int(returned)
 

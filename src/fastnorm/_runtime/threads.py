@@ -118,6 +118,10 @@ def _checked(n: int) -> int:
     return min(count, MAX_THREADS)
 
 
+def team_of(n: int) -> Team:
+    return _team(_checked(n), True, 0)
+
+
 def get_num_threads() -> int:
     """Return the most threads that a call from here uses.
 
@@ -152,7 +156,7 @@ def set_num_threads(n: int) -> None:
     1
     >>> fn.set_num_threads(before)
     """
-    _Process.team = _team(_checked(n), True, 0)
+    _Process.team = team_of(n)
 
 
 def num_threads(n: int) -> contextlib.AbstractContextManager[None]:

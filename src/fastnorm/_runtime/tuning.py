@@ -38,6 +38,13 @@ class Elementwise:
     CYCLES_PER_10 = 15  # elements, of a formula with an exponential
 
 
+class Fused:
+    UNIT = 1024  # elements, for which the buffers of all operands stay in the first-level cache
+    SHORT_ROW = 256  # shorter rows are taken several at a time, since finding one costs as much as copying it
+    CYCLES_PER_ROW = 12  # that is copied to a buffer
+    MOST_STEPS, MOST_INPUTS = 40, 8  # of one loop, which bound its compile time and its streams
+
+
 class Dropout:
     CHANNELS = 1024  # whose words of the mask stay in the first-level cache
     FEW_CHANNELS, JOINED = 32, 8  # fewer are taken for several positions at once, to fill vectors

@@ -18,12 +18,17 @@ class _Caller(threading.local):
 caller = _Caller()
 
 
+def new_workspace(size: int) -> np.ndarray:
+    workspace = np.empty(size, np.uint8)
+    workspace[: RECORD_BYTES + BOARD_BYTES] = 0
+    return workspace
+
+
 def grow_workspace(size: int, threads: int) -> np.ndarray:
     """At least `size` bytes, which the calling thread keeps unless they are too many for this team."""
     most = _KEPT_BYTES + threads * _KEPT_BYTES_PER_THREAD
     # With room to spare, or a sequence that grows by one token would get fresh pages at every call.
-    workspace = np.empty(max(size, min(len(caller.workspace) * 5 // 4, most)), np.uint8)
-    workspace[: RECORD_BYTES + BOARD_BYTES] = 0
+    workspace = new_workspace(max(size, min(len(caller.workspace) * 5 // 4, most)))
     if size <= most:
         caller.workspace = workspace
     return workspace

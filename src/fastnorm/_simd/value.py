@@ -129,6 +129,10 @@ class Value:
             instruction = "fptosi" if not is_float(kind) else "fpext" if grows else "fptrunc"
         else:
             instruction = "sitofp" if is_float(kind) else "zext" if grows else "trunc"
+        return self.converted(instruction, kind)
+
+    def converted(self, instruction: str, kind: Kind) -> Value:
+        """By one of LLVM's conversions."""
         return Value(getattr(builder(), instruction)(self.node, shaped(kind, self.lanes)))
 
     def view(self, kind: Kind) -> Value:
@@ -247,6 +251,11 @@ def fma(a: Float, b: Float, c: Float) -> Value:
     """a * b + c, rounded once where the CPU can."""
     a, b, c = unify(a, b, c)
     return _elementwise("fma", a, b, c) if target.current.fma else a * b + c
+
+
+def instruction(name: str, a: Float, b: Float) -> Value:
+    """One of LLVM's binary instructions that no operator spells."""
+    return Value(getattr(builder(), name)(*(value.node for value in unify(a, b))))
 
 
 def sqrt(value: Value) -> Value:

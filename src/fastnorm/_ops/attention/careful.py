@@ -71,7 +71,7 @@ def attend_carefully(job: Attention, head: Int, query: Int, sums: Pointer, *buff
     peak, total = peak_and_total(job, head, query, q, buffers[1])
     with when(job.logsumexp.present):
         store_logsumexp(job, head, query, peak, total)
-    fill(sums, job.width)
+    fill(sums, job.width, select(total == 0, job.blind, 0))
     for key, _, score in seen_scores(job, head, query, q, buffers[1], 0, job.keys):
         weight = exp_nonpositive(score - peak) * reciprocal(total) * factor_of(job.dropout, head, query, key)
         add_multiple(sums, weight, job.v.row(head, key, job.width, buffers[2]), job.width)

@@ -49,6 +49,7 @@ class Attention(NamedTuple):
     scale: Float
     dropout: Dropout
     logsumexp: Pointer  # (head, query) in float64; null if it is not wanted
+    blind: Float = 0.0  # the result of a query that sees no key
 
     @property
     def wide(self) -> Element:

@@ -98,11 +98,11 @@ class Problem:
     def stack(self, operand: Operand) -> Heads:
         return _heads(with_heads(operand), self.batch, self.key_heads, self.group)
 
-    def job(self, y: Operand, logsumexp: Operand | None) -> Attention:
+    def job(self, y: Operand, logsumexp: Operand | None, blind: float = 0.0) -> Attention:
         stacks = map(self.stack, (self.q, self.k, self.v, *self.masks, y))
         sizes = self.queries, self.keys, self.depth, self.width, self._lead
         statistics = logsumexp.data if logsumexp else absent(FLOAT64)
-        return Attention._make([*stacks, *sizes, self._scale, self._dropout, statistics])
+        return Attention._make([*stacks, *sizes, self._scale, self._dropout, statistics, blind])
 
     def cycles(self, products_per_score: int) -> int:
         scores = self.items * self.queries * self.keys
@@ -110,9 +110,9 @@ class Problem:
         return arithmetic + memory_cycles(self.k.nbytes + self.v.nbytes)
 
 
-def attend(plan: Plan, problem: Problem, y: Operand, logsumexp: Operand | None) -> None:
+def attend(plan: Plan, problem: Problem, y: Operand, logsumexp: Operand | None, blind: float = 0.0) -> None:
     """There is at least one query, and `y` has contiguous rows."""
-    job, wide = problem.job(y, logsumexp), y.element.wide
+    job, wide = problem.job(y, logsumexp, blind), y.element.wide
     items, queries, keys, group = problem.items, problem.queries, problem.keys, problem.group
     cycles = problem.cycles(problem.depth + problem.width)
     read = zip(job[:5], (problem.q, problem.k, problem.v, *problem.masks), strict=True)

@@ -8,7 +8,7 @@ from fastnorm._simd.control import Merged, cases, loop, repeat_while, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import Bool, Int, Value, Var, as_value, minimum, round_up
+from fastnorm._simd.value import Bool, Float, Int, Value, Var, as_value, minimum, round_up
 
 PIECE = tuning.Copies.PIECE
 
@@ -96,7 +96,7 @@ def pieces(start: Int, stop: Int, width: Int, longest: Int) -> Iterator[tuple[Va
             column.set(0)
 
 
-def fill(out: Pointer, count: Int, value: float = 0.0) -> None:
+def fill(out: Pointer, count: Int, value: Float = 0.0) -> None:
     """Fill scratch, which has room for whole vectors."""
     lanes = out.element.lanes
     for at in loop(0, round_up(count, lanes), lanes):

@@ -1,5 +1,6 @@
 """A linear layer's weight, copied once into the layout that the register tile reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -113,6 +114,22 @@ class PackedWeight:
         shape = layout.features, layout.stored_row_bytes
         blocks = np.frombuffer(stored.data(shape[0] * shape[1]), np.uint8).reshape(shape)
         self._hold(layout.features, layout, layout.from_stored("this PackedWeight", blocks))
+
+
+def joined(parts: Sequence[PackedWeight]) -> PackedWeight:
+    """Weights of one kind and depth, each of whole panels, as one. They go on as views of it, so none is held twice."""
+    panels = aligned_zeros(
+        (sum(len(part._panels) for part in parts), *parts[0]._panels.shape[1:]), parts[0]._panels.dtype
+    )
+    features, first = sum(part._features for part in parts), 0
+    for part in parts:
+        own = panels[first : first + len(part._panels)]
+        own[...] = part._panels
+        part._hold(part._features, part._layout, own)
+        first += len(own)
+    whole = object.__new__(PackedWeight)
+    whole._hold(features, parts[0]._layout and parts[0]._layout._replace(features=features), panels)
+    return whole
 
 
 def pack_weight(weight: ArrayLike, *, quantize: str | None = None) -> PackedWeight:

@@ -35,7 +35,7 @@ layer_norm_rows, rms_norm_rows = _norm(centred=True), _norm(centred=False)
 
 @traced
 def softmax_rows(x: Pointer, y: Pointer, rows: Int, count: Int) -> None:
-    run_kernel(softmax, Softmax(Grid(count), Rows(x, Walk(count)), y), 0, rows, Pointer.null(x.element))
+    run_kernel(softmax, Softmax(Grid(count), Rows(x, Walk(count)), y, 0.0), 0, rows, Pointer.null(x.element))
 
 
 @traced

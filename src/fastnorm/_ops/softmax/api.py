@@ -30,7 +30,7 @@ def softmax(x: ArrayLike, axis: Axes = -1, *, out: np.ndarray | None = None) -> 
     >>> fn.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    return _softmax((integers("axis", axis),), x, out)
+    return _softmax((integers("axis", axis), 0.0), x, out)
 
 
 def softmax_backward(dy: ArrayLike, y: ArrayLike, axis: Axes = -1, *, out: np.ndarray | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from fastnorm._simd.math import exp_nonpositive
 from fastnorm._simd.memory import Pointer
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import join, split
-from fastnorm._simd.value import Int, Value, maximum, select
+from fastnorm._simd.value import Float, Int, Value, maximum, select
 
 REDUCTIONS = 2  # of a line: its peak and its total
 
@@ -20,6 +20,7 @@ class Softmax(NamedTuple):
     grid: Grid
     x: Rows | Planes
     y: Pointer
+    blind: Float  # the result for a line that is all -inf
 
     def scratch(self) -> list[Buffer]:
         return self.grid.scratch(self.x)
@@ -71,7 +72,7 @@ def softmax(job: Softmax, start: Value, stop: Value, *scratch: Pointer) -> None:
     for site in Sites(job.grid, [job.x], scratch)(start, stop):
         (x,), y = filter(None, site.inputs), site.output(job.y)
         peak, total = exponentiate(site.line, x, y if keeps_terms else None, job.grid.ahead)
-        factor = reciprocal(total).to(peak.kind)
+        factor = select(total == 0, job.blind, 1 / total).to(peak.kind)
         for places in site.line.sweep(y):
             for place in places:
                 term = y.read(place) if keeps_terms else exp_nonpositive(x.read(place) - place.pick(peak))

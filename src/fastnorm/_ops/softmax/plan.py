@@ -11,13 +11,13 @@ from fastnorm._plan.roles import Input, Output
 from fastnorm._runtime import target, tuning
 
 
-def plan_softmax(plan: Plan, x: Input, out: Output, *, axis: Any) -> Operand:
+def plan_softmax(plan: Plan, x: Input, out: Output, *, axis: Any, blind: float) -> Operand:
     layout = Layout(plan, x, axes_of(axis, x.ndim))
     y = plan.result("out", out, x.shape, x.element)
     if x.size:
         source, results = layout.input(x, y), layout.output(y, x)
         layout.prefetched_bytes = target.L2_BYTES  # the exponential leaves time to read from that cache
-        job = forward.Softmax(layout.grid, source, results)
+        job = forward.Softmax(layout.grid, source, results, blind)
         layout.run(forward.softmax, job, tuning.Elementwise.CYCLES_PER_10, forward.REDUCTIONS)
     return y
 

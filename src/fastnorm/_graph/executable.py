@@ -1,0 +1,140 @@
+"""A graph as programs: one for each call whose sizes keep the guards under which the graph was built."""
+
+import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm._graph.fusion import Chain, chains
+from fastnorm._graph.ir import ELEMENTWISE, Node, in_order
+from fastnorm._graph.lower_layers import LAYERS
+from fastnorm._graph.lower_moves import MOVES, VIEWS
+from fastnorm._graph.memory import Arena, GraphPlan
+from fastnorm._graph.placement import Placement, leading_order
+from fastnorm._graph.rules.passes import optimise
+from fastnorm._ops.common.fault import CODE, CULPRIT, STATUS_WORDS
+from fastnorm._ops.fused.plan import run_fused
+from fastnorm._plan.operand import Operand, contiguous_strides
+from fastnorm._plan.operation import as_program
+from fastnorm._plan.recipes import Programs, Recipe
+from fastnorm._plan.size import Trace
+from fastnorm._runtime import program
+from fastnorm._runtime.jit import planning_lock
+from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
+from fastnorm._runtime.threads import Team
+from fastnorm._simd.element import ELEMENTS
+
+Description = tuple[int, ...]  # the words that the trace reads of a call
+_RECIPE_BYTES = 64 << 20  # beyond which a graph forgets its paths, and plans them again as they come
+_KERNELS = MOVES | LAYERS
+
+
+class FaultError(IndexError):
+    """A kernel met a value that it must not use, and the program stopped."""
+
+    def __init__(self, node: Node, culprit: int) -> None:
+        super().__init__(
+            f"index {culprit} is out of range in {node.label}, whose data has shape {node.inputs[0].shape}"
+        )
+        self.node = node
+
+
+def _word(number: Any) -> Any:
+    return number - (1 << 64) if type(number) is int and number >> 63 > 0 else number
+
+
+def _lower_chain(at: Placement, node: Node, chain: Chain) -> Operand:
+    inputs = [at[each] for each in chain.inputs]
+    out = at.new(node, leading_order(node.shape, inputs), any_order=True, has_gaps=True)
+    run_fused(at.plan, chain.expression, inputs, [_word(scalar.number) for scalar in chain.scalars], out)
+    return out
+
+
+class Executable:
+    """Building and planning change the trace and its `Size` objects, and so hold `planning_lock`."""
+
+    def __init__(
+        self, trace: Trace, outputs: Sequence[Node], arena: Arena, orders: Sequence[Sequence[int]] = ()
+    ) -> None:
+        """`orders` holds that of each result's axes in memory, by default C's."""
+        program.load()
+        self._outputs, self.fired = optimise(outputs)
+        self.nodes = in_order(self._outputs)
+        self.inputs = [node for node in self.nodes if node.op == "input"]
+        self.chains = chains(self.nodes, self._outputs)
+        self._orders, self._arena = orders or [()] * len(outputs), arena
+        self._trace, self._built = trace, Trace()
+        self._built.follow(trace)
+        self._sizes: list[tuple[Any, bool]] = [(size, size.is_known) for size in trace.sizes.values()]
+        self._guards = Recipe().with_path(trace, [size for size, _ in self._sizes])
+        self._recipes: dict[Team, Recipe] = {}
+        self._programs = Programs()
+        self._suspects = [node for node in self.nodes if node.op in ("gather", "scatter", "check")]
+        self._held: dict[int, np.ndarray] = {}
+
+    def resume(self, description: Description) -> None:
+        """Put the trace back to where the graph was complete, with the sizes of a call that keeps its guards."""
+        values = memoryview(built_ins.replay(*self._guards, _as_bytes(description))).cast("q")
+        self._trace.follow(self._built)
+        for (size, is_known), value in zip(self._sizes, values, strict=True):
+            size.value, size.is_known = value, is_known
+
+    def program(self, description: Description, team: Team) -> bytes:
+        """Empty if the call breaks a guard."""
+        code = self._programs.get((description, team))
+        if code is None:
+            words, recipe = _as_bytes(description), self._recipes.get(team)
+            code = recipe and built_ins.replay(*recipe, words)
+            if not code:
+                fits = self._guards.code and built_ins.replay(*self._guards, words) is not False
+                code = self._plan(description, team) if fits else b""
+            self._programs.add((description, team), code)
+        return code
+
+    def run(self, code: bytes, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The arrays are those of `inputs`."""
+        status = np.zeros(STATUS_WORDS, np.int64)
+        results = self._arena.run(code, (status, *arrays))
+        if status[CODE]:
+            raise FaultError(self._suspects[status[CODE] - 1], int(status[CULPRIT]))
+        return results
+
+    def _plan(self, description: Description, team: Team) -> bytes:
+        with planning_lock:
+            self.resume(description)
+            plan = GraphPlan(1 + len(self.inputs), team)
+            words = self._lower(plan)
+            self._held |= {id(each): each for each in plan.held}
+            recipe = self._recipes.get(team, Recipe())
+            recipe = (recipe if len(recipe.code) < _RECIPE_BYTES else Recipe()).with_path(self._trace, words)
+            if recipe.code:
+                self._recipes[team] = recipe
+            return as_program(words)
+
+    def _lower(self, plan: GraphPlan) -> list[int]:
+        pairs = zip(self._outputs, self._orders, strict=True)
+        results = [(node, plan.result("", None, node.shape, ELEMENTS[node.dtype], order)) for node, order in pairs]
+        at = Placement(plan, self.nodes, results, self._suspects)
+        for base, node in enumerate(self.inputs, FIRST_ARRAY_BASE + 1):
+            strides = node.attrs["strides"] or contiguous_strides(node.shape)
+            at.values[node] = Operand(base, ELEMENTS[node.dtype], node.shape, strides)
+        for node in self.nodes:
+            if node.op in VIEWS:
+                at.values[node] = VIEWS[node.op](at, node)
+            elif node.op == "input" or (node.op in ELEMENTWISE and node not in self.chains):
+                continue
+            elif node.size == 0:
+                at.values[node] = at.new(node)
+            else:
+                chain = self.chains.get(node)
+                at.values[node] = _lower_chain(at, node, chain) if chain else _KERNELS[node.op](at, node)
+                plan.finish_node()
+        for node, result in results:
+            if result.size and not at.is_at(node, result):
+                at.move(at[node], result)
+        return plan.words([result for _, result in results])
+
+
+def _as_bytes(description: Description) -> bytes:
+    return array.array("q", description).tobytes()

@@ -1,0 +1,1 @@
+"""Rewrite rules. Each may change rounding and nothing else."""

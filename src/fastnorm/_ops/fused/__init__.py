@@ -1,0 +1,1 @@
+"""One vector loop, generated from an expression over arrays of any types and layouts."""
