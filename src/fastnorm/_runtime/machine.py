@@ -85,13 +85,15 @@ def atomic_replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(_pointer(builder, address), old, new, "seq_cst", "seq_cst"), 1)
 
 
-@_instruction(types.void)
-def pause(builder: Any) -> None:
+def emit_pause(builder: Any) -> None:
     """Idle for some tens of nanoseconds."""
     if target.IS_X86:
         _call_llvm(builder, "llvm.x86.sse2.pause")
     elif target.IS_ARM:
         _call_llvm(builder, "llvm.aarch64.isb", _I32(15))
+
+
+pause = _instruction(types.void)(emit_pause)
 
 
 @_instruction()

@@ -154,6 +154,12 @@ class Integer:
     PRODUCTS_PER_CYCLE = 6  # vectors of them, counted as float32's lanes
 
 
+class Recurrent:
+    CYCLES_PER_GATE = 10  # for a vector of it, beside its product
+    PAUSES = 16384  # about 0.4 ms beyond a step's time: a thread that is later than this has probably lost its core
+    CYCLES_PER_PAUSE = 32  # the least that one takes
+
+
 class Attention:
     FEW_QUERIES = 4  # more fill enough lanes of the flash kernel
     QUERIES, KEY_TILES = 32, 16  # of a flash block, whose scores stay in the first-level cache

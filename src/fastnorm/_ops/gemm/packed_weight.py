@@ -18,13 +18,13 @@ _ITEMS = {1: ["a type", "a shape", "data"], 2: ["a quantisation", "a shape", "da
 _ITEMS |= {_FLOATS: [*_ITEMS[1], CHECKSUM], _QUANTIZED: [*_ITEMS[2], CHECKSUM]}
 
 
-def _float_panels(weight: np.ndarray) -> np.ndarray:
-    """Of shape (panel, in_features, out_features of the panel)."""
-    (features, depth), width = weight.shape, panel_width(FLOATS[weight.dtype])
-    panels = aligned_zeros((ceil_div(features, width), depth, width), weight.dtype)
-    whole = features // width
-    panels[:whole] = weight[: whole * width].reshape(whole, width, depth).swapaxes(1, 2)
-    panels[whole:, :, : features % width] = weight[whole * width :].T
+def float_panels(weight: np.ndarray) -> np.ndarray:
+    """Of shape (..., panel, in_features, out_features of the panel)."""
+    (*items, features, depth), width = weight.shape, panel_width(FLOATS[weight.dtype])
+    panels = aligned_zeros((*items, ceil_div(features, width), depth, width), weight.dtype)
+    whole, rest = divmod(features, width)
+    panels[..., :whole, :, :] = weight[..., : whole * width, :].reshape(*items, whole, width, depth).swapaxes(-1, -2)
+    panels[..., whole:, :, :rest] = weight[..., None, whole * width :, :].swapaxes(-1, -2)
     return panels
 
 
@@ -63,7 +63,7 @@ class PackedWeight:
         if plain.ndim != 2:
             raise ValueError(f"weight has shape {plain.shape}, expected (out_features, in_features)")
         layout = Layout(format, *plain.shape) if format else None
-        self._hold(len(plain), layout, layout.from_floats(plain) if layout else _float_panels(plain))
+        self._hold(len(plain), layout, layout.from_floats(plain) if layout else float_panels(plain))
 
     def _hold(self, features: int, layout: Layout | None, panels: np.ndarray) -> None:
         panels.flags.writeable = False

@@ -1,0 +1,1 @@
+"""Recurrent layers, whose inputs have been projected already."""
