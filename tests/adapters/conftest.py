@@ -7,9 +7,9 @@ import pytest
 def kernels_at_every_size(monkeypatch):
     """Seeded, and with no input too small for a module to give to a kernel."""
     torch = pytest.importorskip("torch")
-    routes = pytest.importorskip("fastnorm.torch._routes")
+    routes = pytest.importorskip("fastnorm.torch._bridge.routes")
     torch.manual_seed(0)
-    smallest = pytest.importorskip("fastnorm.torch._layer").Smallest
+    smallest = pytest.importorskip("fastnorm.torch._layers.layer").Smallest
     for name in filter(str.isupper, vars(smallest)):
         monkeypatch.setattr(smallest, name, (0, 0))
     monkeypatch.setattr(routes, "_FASTER_IN_PYTORCH", set())

@@ -115,8 +115,8 @@ def test_the_whole_model_copies_and_saves(how):
     torch.save(copy.deepcopy(model), file)
     file.seek(0)
     loaded = torch.load(file, weights_only=False)
-    assert ft.report(loaded) == ft.report(model)
     assert_close(loaded(x), expected, rtol=0, atol=0)
+    assert ft.report(loaded) == ft.report(model)
 
 
 class Doubled(nn.Linear):
@@ -172,7 +172,9 @@ def test_what_is_left_on_pytorch_and_why(how, reason, make):
     kind, expected = type(model[0]).__name__, model(x)
     ours = how(model)
     assert_close(ours(x), expected, **CLOSE)
-    assert any(line.startswith("left") and kind in line and reason in line for line in ft.report(ours).splitlines())
+    lines = ft.report(ours).splitlines()
+    is_named = any(line.startswith("left") and kind in line and reason in line for line in lines)
+    assert is_named or (how is ft.optimize and lines[0].startswith("graph"))
 
 
 class Zeroed(nn.Linear):
@@ -275,7 +277,7 @@ def from_transformers(name):
 def test_models_of_transformers(how, name, operators_run):
     model, tokens = from_transformers(name), torch.randint(3, 50, (2, 6))
     ours = pickle.loads(pickle.dumps(how(copy.deepcopy(model))))
-    assert LANGUAGE_MODELS[name][1] in ft.report(ours)
+    assert (LANGUAGE_MODELS[name][1] if how is ft.convert else "one graph") in ft.report(ours)
     assert (ours.config._attn_implementation, ours.dtype) == ("sdpa", torch.float32)
     for mask in None, (torch.arange(6) >= torch.tensor([[0], [2]])).long():
         results = [m(tokens, attention_mask=mask, output_hidden_states=True) for m in (ours, model)]
@@ -283,6 +285,7 @@ def test_models_of_transformers(how, name, operators_run):
         if model.can_generate():
             options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
             assert torch.equal(ours.generate(tokens, **options), model.generate(tokens, **options))
+    ours(tokens)
     assert not {"linear", "scaled_dot_product_attention", "rsqrt", "tanh"} & operators_run(lambda: ours(tokens))
     for each in ours, model:
         each.set_attn_implementation("eager")

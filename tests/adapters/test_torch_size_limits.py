@@ -7,7 +7,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 ft = pytest.importorskip("fastnorm.torch")
-Smallest = pytest.importorskip("fastnorm.torch._layer").Smallest
+Smallest = pytest.importorskip("fastnorm.torch._layers.layer").Smallest
 nn, assert_close = torch.nn, torch.testing.assert_close
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4, "equal_nan": True}

@@ -16,7 +16,7 @@ from fastnorm._runtime.threads import borrower, current_team
 
 torch = pytest.importorskip("torch")
 ft = pytest.importorskip("fastnorm.torch")
-host = pytest.importorskip("fastnorm.torch._host")
+host = pytest.importorskip("fastnorm.torch._bridge.host")
 
 pytestmark = needs_linux
 

@@ -25,7 +25,7 @@ from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
 from fastnorm._runtime.threads import Team
 from fastnorm._simd.element import ELEMENTS
 
-Description = tuple[int, ...]  # the words that the trace reads of a call
+Description = tuple[int, ...] | bytes  # the words that the trace reads of a call
 _RECIPE_BYTES = 64 << 20  # beyond which a graph forgets its paths, and plans them again as they come
 _KERNELS = MOVES | LAYERS
 
@@ -44,6 +44,10 @@ def _word(number: Any) -> Any:
     return number - (1 << 64) if type(number) is int and number >> 63 > 0 else number
 
 
+def _operand(node: Node, base: int) -> Operand:
+    return Operand(base, ELEMENTS[node.dtype], node.shape, node.attrs["strides"] or contiguous_strides(node.shape))
+
+
 def _lower_chain(at: Placement, node: Node, chain: Chain) -> Operand:
     inputs = [at[each] for each in chain.inputs]
     out = at.new(node, leading_order(node.shape, inputs), any_order=True, has_gaps=True)
@@ -54,23 +58,22 @@ def _lower_chain(at: Placement, node: Node, chain: Chain) -> Operand:
 class Executable:
     """Building and planning change the trace and its `Size` objects, and so hold `planning_lock`."""
 
-    def __init__(
-        self, trace: Trace, outputs: Sequence[Node], arena: Arena, orders: Sequence[Sequence[int]] = ()
-    ) -> None:
-        """`orders` holds that of each result's axes in memory, by default C's."""
+    def __init__(self, trace: Trace, outputs: Sequence[Node], arena: Arena, places: Sequence[Node | None] = ()) -> None:
+        """An output goes to a new array, or to its place: an input. Inputs of one name start at one address."""
         program.load()
         self._outputs, self.fired = optimise(outputs)
         self.nodes = in_order(self._outputs)
-        self.inputs = [node for node in self.nodes if node.op == "input"]
+        self._given = [node for node in (*self.nodes, *places) if node and node.op == "input"]
+        self.inputs = list({node.attrs["name"]: node for node in self._given}.values())
         self.chains = chains(self.nodes, self._outputs)
-        self._orders, self._arena = orders or [()] * len(outputs), arena
+        self._places, self._arena = places or [None] * len(outputs), arena
         self._trace, self._built = trace, Trace()
         self._built.follow(trace)
         self._sizes: list[tuple[Any, bool]] = [(size, size.is_known) for size in trace.sizes.values()]
         self._guards = Recipe().with_path(trace, [size for size, _ in self._sizes])
         self._recipes: dict[Team, Recipe] = {}
         self._programs = Programs()
-        self._suspects = [node for node in self.nodes if node.op in ("gather", "scatter", "check")]
+        self._suspects = [node for node in self.nodes if node.op in ("gather", "scatter")]
         self._held: dict[int, np.ndarray] = {}
 
     def resume(self, description: Description) -> None:
@@ -113,12 +116,14 @@ class Executable:
             return as_program(words)
 
     def _lower(self, plan: GraphPlan) -> list[int]:
-        pairs = zip(self._outputs, self._orders, strict=True)
-        results = [(node, plan.result("", None, node.shape, ELEMENTS[node.dtype], order)) for node, order in pairs]
+        bases = {node.attrs["name"]: base for base, node in enumerate(self.inputs, FIRST_ARRAY_BASE + 1)}
+        given = {node: _operand(node, bases[node.attrs["name"]]) for node in self._given}
+        results = [
+            (node, given[place] if place else plan.result("", None, node.shape, ELEMENTS[node.dtype]))
+            for node, place in zip(self._outputs, self._places, strict=True)
+        ]
         at = Placement(plan, self.nodes, results, self._suspects)
-        for base, node in enumerate(self.inputs, FIRST_ARRAY_BASE + 1):
-            strides = node.attrs["strides"] or contiguous_strides(node.shape)
-            at.values[node] = Operand(base, ELEMENTS[node.dtype], node.shape, strides)
+        at.values |= given
         for node in self.nodes:
             if node.op in VIEWS:
                 at.values[node] = VIEWS[node.op](at, node)
@@ -133,7 +138,7 @@ class Executable:
         for node, result in results:
             if result.size and not at.is_at(node, result):
                 at.move(at[node], result)
-        return plan.words([result for _, result in results])
+        return plan.words([result for (_, result), place in zip(results, self._places, strict=True) if not place])
 
 
 def _as_bytes(description: Description) -> bytes:

@@ -15,9 +15,10 @@ True
 """
 
 import fastnorm.torch._format_1  # noqa: F401 (it gives old pickles their names)
-from fastnorm.torch._activations import GELU, SiLU, Softmax, gelu, silu, softmax
-from fastnorm.torch._attention import scaled_dot_product_attention
-from fastnorm.torch._channel_norms import (
+from fastnorm.torch._bridge.pickles import rebuild
+from fastnorm.torch._layers.activations import GELU, SiLU, Softmax, gelu, silu, softmax
+from fastnorm.torch._layers.attention import scaled_dot_product_attention
+from fastnorm.torch._layers.channel_norms import (
     BatchNorm1d,
     BatchNorm2d,
     BatchNorm3d,
@@ -29,7 +30,7 @@ from fastnorm.torch._channel_norms import (
     group_norm,
     instance_norm,
 )
-from fastnorm.torch._convolutions import (
+from fastnorm.torch._layers.convolutions import (
     Conv1d,
     Conv2d,
     Conv3d,
@@ -43,13 +44,11 @@ from fastnorm.torch._convolutions import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from fastnorm.torch._dropout import Dropout, dropout
-from fastnorm.torch._linear import Linear, linear
-from fastnorm.torch._loss import CrossEntropyLoss, cross_entropy
-from fastnorm.torch._models import convert, optimize
-from fastnorm.torch._norms import DeepNorm, LayerNorm, RMSNorm, layer_norm, rms_norm
-from fastnorm.torch._pickles import rebuild
-from fastnorm.torch._pooling import (
+from fastnorm.torch._layers.dropout import Dropout, dropout
+from fastnorm.torch._layers.linear import Linear, linear
+from fastnorm.torch._layers.loss import CrossEntropyLoss, cross_entropy
+from fastnorm.torch._layers.norms import DeepNorm, LayerNorm, RMSNorm, layer_norm, rms_norm
+from fastnorm.torch._layers.pooling import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
@@ -63,8 +62,9 @@ from fastnorm.torch._pooling import (
     max_pool2d,
     max_pool3d,
 )
+from fastnorm.torch._layers.transformer import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
+from fastnorm.torch._models import convert, optimize
 from fastnorm.torch._report import report
-from fastnorm.torch._transformer import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
 
 __all__ = [
     "GELU",

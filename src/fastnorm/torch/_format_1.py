@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from fastnorm.torch import _models
-from fastnorm.torch._packed import packed_parameter
+from fastnorm.torch._bridge.packed import packed_parameter
+from fastnorm.torch._bridge.store import Form, MatrixStore
 from fastnorm.torch._packing import give_filter_a_store, give_matrix_a_store, matrices_of
-from fastnorm.torch._store import Form, MatrixStore
 
 _NEW = {"Rewritten": _models.new_converted_block, "FrozenRewritten": _models.new_optimized_block}
 

@@ -3,16 +3,20 @@
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import fx, jit, nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from fastnorm._graph.quantize import Quantize, check_quantize
+from fastnorm.torch._bridge.pickles import rebuilds
+from fastnorm.torch._capture.blocks import Block, LayerBlock
+from fastnorm.torch._capture.formulas import Converted, calls_attention, may_be_a_formula
 from fastnorm.torch._copying import independent_copy
-from fastnorm.torch._huggingface import asks_the_registry, redirect_attention
-from fastnorm.torch._layer import Layer, mixed, original_class
+from fastnorm.torch._layers.huggingface import asks_the_registry, redirect_attention
+from fastnorm.torch._layers.layer import Layer, has_own_class_forward, mixed, original_class
+from fastnorm.torch._layers.standard import OURS, has_own_forward, objection, torch_class
+from fastnorm.torch._layers.transformer import PaddedEncoder
 from fastnorm.torch._packing import pack_weights
-from fastnorm.torch._pickles import rebuilds
-from fastnorm.torch._quantization import Quantize, check_quantize
-from fastnorm.torch._rewritten import FrozenRewritten, Rewritten, rewritten_graph
-from fastnorm.torch._standard import OURS, objection, torch_class
+from fastnorm.torch._quantization import names_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -52,26 +56,45 @@ def convert(model: _Model) -> _Model:
     check_model(model)
     for module in model.modules():
         _convert_layer(module)
-        graph = None if isinstance(module, Layer) else rewritten_graph(module, is_frozen=False)
-        # People step through a model's own code, so a block keeps it unless its attention is at stake.
-        if graph and (not module._modules or any("attention" in gain for gain in graph.gains)):
-            _give_class(module, Rewritten)
+        if not isinstance(module, (Layer, jit.ScriptModule)) and (calls_attention(module) or may_be_a_formula(module)):
+            _give_class(module, Converted)
     return model
 
 
-def optimize(model: _Model, *, quantize: Quantize = None) -> _Model:
-    """Return a copy of a model that is made fast for inference.
+def _around_a_layer(layer: Any) -> Any:
+    return mixed(LayerBlock, layer.__class__)
 
-    It packs the weights, folds batch norms, fuses activations and residuals, and keeps images channels-last.
+
+def _make_a_block(module: nn.Module) -> None:
+    """If it has a forward pass of several operations."""
+    if isinstance(
+        module, (Block, jit.ScriptModule, fx.GraphModule, nn.modules.lazy.LazyModuleMixin)
+    ) or is_parametrized(module):
+        return
+    if isinstance(module, nn.TransformerEncoder) and not has_own_forward(module):
+        _give_class(module, PaddedEncoder)
+    if isinstance(module, Layer):
+        if module._modules:
+            module.__class__ = _around_a_layer(module)
+    elif has_own_class_forward(module) or (module._modules and type(module).forward is not nn.Module.forward):
+        _give_class(module, Block)
+
+
+def optimize(model: _Model, *, quantize: Quantize = None, inplace: bool = False) -> _Model:
+    """Make a model fast for inference: pack its weights, and run each forward pass as one native program if it can.
+
+    A pass is recorded at its first call. What cannot be proved to do the same runs as Python, on the fast layers.
 
     Parameters
     ----------
     model : torch.nn.Module
-        It is left alone, and later changes to it do not reach the copy.
-    quantize : {None, "int8", "q8_0", "q4_0"} or mapping
-        For the weights of linear layers, as in `fastnorm.pack_weight`; the layer that makes a vocabulary's logits gets
-        "q8_0". A mapping such as ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of
+    quantize : str or mapping, optional
+        A format of `fastnorm.pack_weight` for the weights of linear layers; the layer that makes a vocabulary's logits
+        gets "q8_0". A mapping such as ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of
         modules or weights. The first match wins, and a layer with none stays float.
+    inplace : bool
+        Change the model itself, and free each plain weight as it is packed. Otherwise the model is left alone, and
+        later changes to it do not reach the copy.
 
     Returns
     -------
@@ -79,33 +102,38 @@ def optimize(model: _Model, *, quantize: Quantize = None) -> _Model:
         In evaluation mode, with the model's methods, attributes and parameters. It takes any batch size and length.
     """
     check_model(model)
-    check_quantize(quantize, model)
+    check_quantize(quantize, names_of(model))
     with torch.inference_mode(False), torch.no_grad():
-        fast = independent_copy(model)
+        fast = model if inplace else independent_copy(model)
         fast.eval()
         for weight in fast.parameters():
             weight.requires_grad = False
         for module in fast.modules():
-            if isinstance(module, Rewritten):
+            if isinstance(module, Converted):
                 module.__class__ = original_class(module)
             _convert_layer(module)
         pack_weights(fast, quantize)
         for module in fast.modules():
-            if not isinstance(module, Layer) and rewritten_graph(module, is_frozen=True):
-                _give_class(module, FrozenRewritten)
+            _make_a_block(module)
     return fast
 
 
 @rebuilds("layer")
 def new_layer(original: Any) -> Any:
-    return object.__new__(mixed(OURS[torch_class(object.__new__(original))], original))
+    kind = torch_class(object.__new__(original))
+    return object.__new__(mixed(PaddedEncoder if kind is nn.TransformerEncoder else OURS[kind], original))
 
 
 @rebuilds("converted block")
 def new_converted_block(original: Any) -> Any:
-    return object.__new__(mixed(Rewritten, original))
+    return object.__new__(mixed(Converted, original))
 
 
 @rebuilds("optimized block")
 def new_optimized_block(original: Any) -> Any:
-    return object.__new__(mixed(FrozenRewritten, original))
+    return object.__new__(mixed(Block, original))
+
+
+@rebuilds("optimized layer")
+def new_optimized_layer(original: Any) -> Any:
+    return object.__new__(_around_a_layer(new_layer(original)))

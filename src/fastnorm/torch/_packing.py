@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastnorm.torch._convolutions import ConvLayer, ConvTransposeLayer
-from fastnorm.torch._fusion import own_matrices
-from fastnorm.torch._graph import graph_of
-from fastnorm.torch._linear import Linear
-from fastnorm.torch._packed import PackedTensor, can_be_packed, packed_parameter
-from fastnorm.torch._quantization import Matrix, Quantize, choose_formats
-from fastnorm.torch._standard import objection
-from fastnorm.torch._store import FilterStore, Form, MatrixStore, Store
-from fastnorm.torch._transformer import MultiheadAttention
+from fastnorm._graph.quantize import Quantize
+from fastnorm.torch._bridge.packed import PackedTensor, can_be_packed, packed_parameter
+from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, Store
+from fastnorm.torch._layers.convolutions import ConvLayer, ConvTransposeLayer
+from fastnorm.torch._layers.layer import names_in_forward
+from fastnorm.torch._layers.linear import Linear
+from fastnorm.torch._layers.standard import objection
+from fastnorm.torch._layers.transformer import MultiheadAttention
+from fastnorm.torch._quantization import Matrix, choose_formats
 
 _MATRICES = "weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
 
@@ -28,12 +28,11 @@ def _matrix_names(module: nn.Module) -> Iterator[tuple[str, bool]]:
     """Of the tensors that the module itself multiplies by, with whether each is transposed."""
     if isinstance(module, (Linear, MultiheadAttention)):
         yield from (() if objection(module) else ((name, False) for name in _MATRICES if name in module._parameters))
-    elif any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(module).__mro__
+    elif (
+        len(products := {"linear", "addmm"} & set(names := names_in_forward(module))) == 1 and "embedding" not in names
     ):
-        yield "weight", True
-    elif module._parameters or any(isinstance(child, nn.Embedding) for child in module.children()):
-        yield from own_matrices(graph) if (graph := graph_of(module, inlines=False)) else ()
+        own = [name for name, weight in module._parameters.items() if name in names and getattr(weight, "ndim", 0) == 2]
+        yield from ((name, "addmm" in products) for name in own if len(own) == 1)  # a wrong guess only costs time
 
 
 def matrices_of(module: nn.Module) -> list[Matrix]:

@@ -1,17 +1,13 @@
 """Which format each of a model's matrices gets."""
 
 import collections
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-import fastnorm
+from fastnorm._graph.quantize import Quantize, format_for
 
-Quantize = str | Mapping[str, str | None] | None
-
-_FOR_LOGITS = "q8_0"  # GPT-2's perplexity grows by 15% if that layer has int8, and 24-fold if it has q4_0
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 
 
@@ -34,18 +30,11 @@ def _with_owners(name: str) -> list[str]:
     return [".".join(parts[: count + 1]) for count in range(len(parts))]
 
 
-def check_quantize(quantize: Quantize, model: nn.Module) -> None:
-    for format in quantize.values() if isinstance(quantize, Mapping) else [quantize]:
-        fastnorm.pack_weight([[0.0]], quantize=format)  # refuses an unknown format
-    if isinstance(quantize, Mapping):
-        named = *model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)
-        for pattern in quantize:
-            if not isinstance(pattern, str):
-                raise TypeError(f"quantize has the key {pattern!r}, expected a pattern as a str")
-            if not any(fnmatchcase(name, pattern) for name, _ in named):
-                raise ValueError(
-                    f"quantize has the pattern {pattern!r}, expected one that matches a module or a weight"
-                )
+def names_of(model: nn.Module) -> list[str]:
+    return [
+        name
+        for name, _ in (*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False))
+    ]
 
 
 def _make_logits(model: nn.Module, matrices: Sequence[Matrix]) -> list[bool]:
@@ -64,14 +53,8 @@ def _make_logits(model: nn.Module, matrices: Sequence[Matrix]) -> list[bool]:
 def choose_formats(model: nn.Module, matrices: Sequence[Matrix], quantize: Quantize) -> list[str | None]:
     if quantize is None:
         return [None] * len(matrices)
-    if isinstance(quantize, str):
-        return [_FOR_LOGITS if is_delicate else quantize for is_delicate in _make_logits(model, matrices)]
     names: dict[int, list[str]] = collections.defaultdict(lambda: [""])  # the model's own name
     for name, weight in model.named_parameters(remove_duplicate=False):
         names[id(weight)] += _with_owners(name)
-
-    def first_match(weight: Tensor) -> str | None:
-        matches = (pattern for pattern in quantize if any(fnmatchcase(name, pattern) for name in names[id(weight)]))
-        return next((quantize[pattern] for pattern in matches), None)
-
-    return [first_match(matrix.weight) for matrix in matrices]
+    pairs = zip(matrices, _make_logits(model, matrices), strict=True)
+    return [format_for(quantize, names[id(matrix.weight)], makes_logits) for matrix, makes_logits in pairs]

@@ -1,28 +1,36 @@
-"""Saying what became of each layer of a model."""
+"""Saying what became of each part of a model."""
 
 import collections
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import jit, nn
 
-from fastnorm.torch._huggingface import asks_the_registry, attention_objection
-from fastnorm.torch._layer import is_ours
+from fastnorm._graph.summary import summary
+from fastnorm.torch._bridge.packed import PackedTensor
+from fastnorm.torch._capture.blocks import Block, Runner
+from fastnorm.torch._capture.formulas import Converted, calls_attention, formula_of
+from fastnorm.torch._capture.recorded import Recorded
+from fastnorm.torch._layers.huggingface import asks_the_registry, attention_objection
+from fastnorm.torch._layers.layer import is_ours
+from fastnorm.torch._layers.standard import OURS, objection, torch_class, unserved_option
 from fastnorm.torch._models import check_model
-from fastnorm.torch._packed import PackedTensor
-from fastnorm.torch._rewritten import Rewritten
-from fastnorm.torch._standard import OURS, objection, torch_class, unserved_option
+
+_Line = tuple[str, str, str, nn.Module]  # a verdict, how or why, and the module with its name
 
 
-def _packing(module: Any) -> list[str]:
+def _packing(module: Any) -> str:
     stores = (weight.store for weight in module.parameters(recurse=False) if type(weight) is PackedTensor)
-    formats = (getattr(store.packed(), "quantize", None) for store in stores)
-    return [f"packed as {format}" if format else "packed" for format in formats]
+    return ", ".join(dict.fromkeys(f"packed as {store.format}" if store.format else "packed" for store in stores))
 
 
-def _outcome(module: Any) -> tuple[str, str] | None:
-    """Whether it was replaced or left, and how or why. None for a module that only calls its children."""
-    if isinstance(module, Rewritten) and (graph := module._rewritten_graph()):
-        return "replaced", ", ".join(dict.fromkeys([*_packing(module), *graph.gains]))
+def _layer_outcome(module: Any) -> tuple[str, str] | None:
+    """For a module that Python calls. None if it only calls its children."""
+    if isinstance(module, Converted) and calls_attention(module):
+        return "replaced", "it calls scaled_dot_product_attention"
+    if isinstance(module, Converted) and (formula := formula_of(module)):
+        return "replaced", f"its formula is {formula}"
     if isinstance(module, jit.ScriptModule):
         return "left", "it is TorchScript"
     if asks_the_registry(module):
@@ -31,22 +39,65 @@ def _outcome(module: Any) -> tuple[str, str] | None:
         return "left", reason
     if devices := {str(weight.device) for weight in module.parameters(recurse=False) if not weight.is_cpu}:
         return "left", f"it is on {min(devices)}"
-    if (packing := _packing(module)) and not isinstance(module, nn.Embedding):  # which reads a tied weight's table
-        return "replaced", ", ".join(dict.fromkeys(packing))
-    if is_ours(type(module)) or type(module).__module__ == "fastnorm.torch":
-        return "replaced", "on the kernels"
+    if packing := _packing(module):
+        return "replaced", packing
     if torch_class(module) in OURS:
-        return "left", "it has not been converted"
-    return None if module._modules else ("left", "fastnorm has no faster kernel for it")
+        return ("replaced", "on the kernels") if is_ours(type(module)) else ("left", "it has not been converted")
+    if type(module).__module__ == "fastnorm.torch":
+        return "replaced", "on the kernels"
+    return None if module._modules or isinstance(module, Block) else ("left", "fastnorm has no faster kernel for it")
+
+
+def _foldable_norms(block: nn.Module) -> int:
+    """Those that follow a convolution among their parent's children, as is usual for one that reads it."""
+    pairs = (pair for each in block.modules() for pair in zip(each.children(), list(each.children())[1:], strict=False))
+    return sum(
+        isinstance(a, nn.modules.conv._ConvNd) and isinstance(b, nn.modules.batchnorm._BatchNorm) for a, b in pairs
+    )
+
+
+def _block_outcome(block: nn.Module) -> tuple[str, str]:
+    runner = Runner.of(block)
+    way = runner.way()
+    if way is None or way.reason:
+        return "python", way.reason if way else runner.reason
+    if way.recordings:
+        latest = way.recordings[0]
+        unfolded = sum(node.label == "batch_norm" for node in latest.executable.chains)
+        folded = [f"batch norm folded: {latest.batch_norms - unfolded} of {latest.batch_norms}"] * bool(
+            latest.batch_norms
+        )
+        return "graph", ", ".join([*folded, *(line.strip() for line in summary([latest.executable]))]) or "one program"
+    plan = "recorded" if isinstance(way, Recorded) else "traced by Dynamo"
+    expected = f", expecting a batch norm folded in {count} of its layers" if (count := _foldable_norms(block)) else ""
+    return "planned", f"not called yet; it will be {plan} as one graph{expected}"
+
+
+def _lines(name: str, module: nn.Module, seen: set[int], is_in_graph: bool = False) -> Iterator[_Line]:
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    if is_in_graph and isinstance(module, Block) and Runner.of(module).has_run:
+        is_in_graph = False  # the parent has been passed over, as by `generate`
+    if isinstance(module, Block) and not is_in_graph:
+        verdict, detail = _block_outcome(module)
+        is_in_graph = verdict != "python"
+        yield verdict, detail, name, module
+    if is_in_graph and _packing(module):
+        yield "replaced", _packing(module), name, module
+    elif not is_in_graph and (outcome := _layer_outcome(module)):
+        yield *outcome, name, module
+    for own, child in module.named_children():
+        yield from _lines(f"{name}.{own}" if name else own, child, seen, is_in_graph)
 
 
 def report(model: nn.Module) -> str:
-    """Say which modules `convert` or `optimize` replaced, and which they left on PyTorch, with the reason.
+    """Say what runs as one graph, what was fused, packed or replaced, and why anything was not.
 
     Parameters
     ----------
     model : torch.nn.Module
-        What either function returned.
+        What `convert` or `optimize` returned. A block's line describes its latest call, or else what is planned.
 
     Returns
     -------
@@ -55,11 +106,10 @@ def report(model: nn.Module) -> str:
     """
     check_model(model)
     names = collections.defaultdict(list)
-    for name, module in model.named_modules():
-        if outcome := _outcome(module):
-            names[*outcome, type(module).__name__].append(name or "the model")
-    ordered = sorted(names.items(), key=lambda item: item[0][0] == "left")
+    for verdict, detail, name, module in _lines("", model, set()):
+        names[verdict, re.sub(r"\s+", " ", detail), type(module).__name__].append(name or "the model")
+    ranks = ["graph", "planned", "python", "replaced", "left"]
     return "\n".join(
-        f"{verdict:8} {len(paths):3} x {kind}: {reason} ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)})"
-        for (verdict, reason, kind), paths in ordered
+        f"{verdict:8} {len(paths):3} x {kind}: {detail} ({', '.join(paths[:3])}{', ...' * (len(paths) > 3)})"
+        for (verdict, detail, kind), paths in sorted(names.items(), key=lambda item: ranks.index(item[0][0]))
     )

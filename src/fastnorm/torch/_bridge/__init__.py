@@ -1,0 +1,1 @@
+"""Between PyTorch and the kernels: operators, autograd, routing, memory and threads."""

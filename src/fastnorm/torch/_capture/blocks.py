@@ -1,0 +1,66 @@
+"""The class that a module of an optimised model takes on, so that its forward pass runs as one program if it can."""
+
+import sys
+from types import MethodType
+from typing import Any
+
+from torch import jit, nn
+
+from fastnorm.torch._bridge.routes import is_plain_call
+from fastnorm.torch._capture.dynamo import Traced, is_worth_tracing
+from fastnorm.torch._capture.provenance import is_library
+from fastnorm.torch._capture.recorded import Recorded
+from fastnorm.torch._layers.layer import Learned, Wrapper
+
+
+class Runner(Learned):
+    """Chooses how a block is shown to be pure: by the provenance of its classes, by Dynamo, or not at all."""
+
+    __slots__ = "_way", "has_run", "reason"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.reason, self.has_run = "", False
+        self._way: Recorded | Traced | None = None
+
+    def way(self) -> Recorded | Traced | None:
+        if self._way is None and not self.reason:
+            parts = list(self.module.modules())
+            for each in parts:
+                if isinstance(each, Block):
+                    Runner.of(each)  # or its first call would change the state
+            foreign = next((each for each in parts if not is_library(type(each).__module__)), None)
+            if any(isinstance(each, jit.ScriptModule) for each in parts):
+                self.reason = "it holds TorchScript"
+            elif foreign is None:
+                self._way = Recorded(self.module)
+            elif is_worth_tracing(self.module):
+                self._way = Traced()
+            else:
+                self.reason = (
+                    f"{type(foreign).__name__} is not a library's, and has too little work of its own to trace"
+                )
+        return self._way
+
+
+def _is_collected_from() -> bool:
+    """Whether a `transformers` model that runs as Python is collecting its layers' outputs, through their hooks."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return bool(capturing and capturing._active_collector.get())
+
+
+def _as_one_program(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if is_plain_call() and not _is_collected_from() and (way := (runner := Runner.of(module)).way()):
+        runner.has_run = True
+        return way(MethodType(forward, module), args, kwargs)
+    return forward(module, *args, **kwargs)
+
+
+class Block(Wrapper):
+    _stored_as, _around = "optimized block", staticmethod(_as_one_program)
+
+
+class LayerBlock(Block):
+    """Around one of our own layers."""
+
+    _stored_as = "optimized layer"

@@ -1,0 +1,1 @@
+"""The functions and modules on the kernels, a file for each family."""
