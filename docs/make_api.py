@@ -72,7 +72,9 @@ def _exported(package: ast.Module, folder: Path) -> Iterator[ast.FunctionDef | a
     for line in package.body:
         if isinstance(line, ast.ImportFrom):
             names = {alias.name for alias in line.names}
-            tree = ast.parse(folder.joinpath(*line.module.split(".")[2:]).with_suffix(".py").read_text(encoding="utf-8"))
+            tree = ast.parse(
+                folder.joinpath(*line.module.split(".")[2:]).with_suffix(".py").read_text(encoding="utf-8")
+            )
             for node in ast.walk(tree):
                 if isinstance(node, ast.arg):
                     node.annotation = None
