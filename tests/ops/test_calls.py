@@ -6,7 +6,7 @@ from calls import CALLS, LARGE_CALLS, OPERATIONS
 
 import fastnorm
 from fastnorm._ops.families import FAMILIES
-from fastnorm._ops.gemm.examples import QUANTIZED_FORMATS
+from fastnorm._ops.gemm.examples import QUANTIZED_FORMATS, STORED_FORMATS
 from fastnorm._ops.gemm.quantized.formats import FORMATS
 
 NOT_OPERATIONS = {
@@ -35,7 +35,7 @@ def test_every_operation_has_a_twin():
 
 
 def test_every_quantised_format_is_warmed():
-    assert set(QUANTIZED_FORMATS) == set(FORMATS)
+    assert {*QUANTIZED_FORMATS, *STORED_FORMATS} == set(FORMATS)
 
 
 def test_every_operation_that_computes_has_a_large_row():

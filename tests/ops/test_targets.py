@@ -147,7 +147,8 @@ def test_bfloat16_products_use_the_dot_instruction(assembly):
 
 
 @pytest.mark.parametrize(
-    ("machine", "format"), [*((machine, "q8_0") for machine in BYTE_DOTS), ("AVX2", "q4_0"), ("AVX-VNNI", "q4_0")]
+    ("machine", "format"),
+    [*((machine, "q8_0") for machine in BYTE_DOTS), ("AVX2", "q4_0"), ("AVX-VNNI", "q4_0"), ("NEON", "q4_0")],
 )
 def test_quantised_products_use_the_byte_dot_and_keep_their_sums_in_registers(assembly, machine, format):
     def call():

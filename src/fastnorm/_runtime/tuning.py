@@ -139,7 +139,10 @@ class Quantized:
     DEPTH = 4096  # of a depth block, whose tile of x stays in the first-level cache
     COLUMNS = 256  # of a unit, whose sums stay near that cache until the epilogue
     BYTES_AHEAD = 2048  # of a weight that one tile streams, to cover the latency of memory
+    EXPANDED_ROWS = 12  # the fewest that repay unpacking a panel's codes into bytes
+    EXPANDED_DEPTH = 512  # of such a panel, which stays in the first-level cache; a multiple of 32
     PRODUCTS_PER_CYCLE = 3  # vectors of them, counted as float32's lanes
+    CYCLES_PER_DEQUANTIZED = 2  # vector of weights
     ROUNDED_PER_CYCLE = 2  # elements of x
 
 

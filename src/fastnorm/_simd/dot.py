@@ -67,11 +67,20 @@ def _add_pairs(total: Value, pairs: Value) -> Value:
     return total + _x86("pmadd.wd", "pmaddw.d", total, pairs, constant(1, I16, pairs.lanes))
 
 
+def _settled(total: Value) -> Value:
+    """The sum, made here and now. LLVM would put off or regroup a chain of additions until the registers spill."""
+    if target.current.byte_dot == "plain":
+        return total
+    register = "w" if target.IS_ARM or target.current.byte_dot == "sdot" else "v"
+    signature = ir.FunctionType(total.type, [total.type])
+    return Value(builder().asm(signature, "", f"={register},0", [total.node], side_effect=True))
+
+
 class ByteDot:
     """A vector of sums that grow from `start`, by at most `terms` products with weights in the range `weights`."""
 
-    def __init__(self, start: Value, weights: range, terms: int) -> None:
-        self._total, self._may_be_negative = Var(start), weights.start < 0
+    def __init__(self, start: Value, weights: range, terms: int, is_unrolled: bool = False) -> None:
+        self._total, self._may_be_negative, self._is_unrolled = Var(start), weights.start < 0, is_unrolled
         # Small weights are summed in 16 bits, which saves widening each pair of products.
         fits = max(-weights.start, weights.stop - 1) * LARGEST_VALUE * terms // 2 < 1 << 15
         self._pairs = Var(constant(0, I16, 2 * start.lanes)) if fits and not is_one_instruction() else None
@@ -80,7 +89,8 @@ class ByteDot:
         """Both hold four bytes in each 32-bit lane. `values` may be a scalar."""
         values = values.splat(weights.lanes)
         if is_one_instruction():
-            self._total.set((_vnni if needs_unsigned_weights() else _sdot)(self._total, weights, values))
+            total = (_vnni if needs_unsigned_weights() else _sdot)(self._total, weights, values)
+            self._total.set(_settled(total) if self._is_unrolled else total)
         elif self._pairs is None:
             self._total.set(_add_pairs(self._total, _pair_products(weights, values, self._may_be_negative)))
         else:
@@ -89,13 +99,6 @@ class ByteDot:
     @property
     def total(self) -> Value:
         return (self._total.get() if self._pairs is None else _add_pairs(self._total, self._pairs)).signed
-
-
-def _settled(total: Value) -> Value:
-    """The sum, made here and now. LLVM would regroup a chain of integer additions until the registers spill."""
-    if not can_limit_pairs():
-        return total
-    return Value(builder().asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total.node], side_effect=True))
 
 
 class ShortDot:

@@ -10,6 +10,15 @@ import fastnorm as fn
 
 FORMATS = "int8", "q8_0", "q4_0"
 BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
+# The formats that only `pack_quantized` takes: a superblock's weights, its bytes, and where it holds float16 numbers.
+SUPERBLOCKS = {
+    "q4_1": (32, 20, [0, 2]),
+    "q5_0": (32, 22, [0]),
+    "q5_1": (32, 24, [0, 2]),
+    "q4_k": (256, 144, [0, 2]),
+    "q5_k": (256, 176, [0, 2]),
+    "q6_k": (256, 210, [208]),
+}
 each_format = pytest.mark.parametrize("format", FORMATS)
 each_gguf_format = pytest.mark.parametrize("format", BLOCK_BYTES)
 
@@ -58,3 +67,19 @@ def exact_weight(rng, format, features, depth):
     integers[:, ::32] = low
     scales = rng.choice([-1, 0.5, 1], (features, 1 if format == "int8" else -(-depth // 32)))
     return f32(integers * (scales if format == "int8" else scales.repeat(32, 1)[:, :depth]))
+
+
+def rounded(x, block):
+    """To 8 bits, with a scale for each block of a row."""
+    starts = np.arange(0, x.shape[-1], block)
+    peaks = np.maximum.reduceat(abs(x), starts, -1).repeat(block, -1)[..., : x.shape[-1]]
+    return np.rint(x.astype(float) * (f32(127) / peaks)) * peaks / 127
+
+
+def stored_superblocks(rng, format, features, count):
+    """Any bytes, but for the float16 numbers."""
+    _, size, halves = SUPERBLOCKS[format]
+    blocks = rng.integers(256, size=(features, count, size), dtype=np.uint8)
+    for at in halves:
+        blocks[..., at : at + 2] = rng.uniform(-0.1, 0.1, (features, count, 1)).astype("<f2").view(np.uint8)
+    return blocks.reshape(features, count * size)

@@ -33,7 +33,7 @@ def test_a_sound_state_loads():
         ((1, "float32", (10**9, 10**9), DATA), "data"),
         ((1, "float32", (2, 3)), "3 items"),
         *((state, "no format") for state in ((), {"shape": (2, 3)}, 1, (True, "float32", (2, 3), DATA))),
-        *(((2, name, (2, 3), ROWS), "quantisation") for name in ("q5_0", "INT8", "float32", None, ["int8"])),
+        *(((2, name, (2, 3), ROWS), "quantisation") for name in ("q3_0", "INT8", "float32", None, ["int8"])),
         *(((2, "int8", shape, ROWS), "shape") for shape in ((-2, -11), (14,), (1, 2, 3), (2.0, 3), [2, 3])),
         *(((2, "int8", (2, 3), data), "data") for data in (ROWS[:-1], ROWS * 2, b"", "text", None)),
         *(((2, name, (2, 3), ROWS), "data") for name in ("q8_0", "q4_0")),

@@ -13,7 +13,10 @@ from fastnorm._ops.common.rows import Walk, fill
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.dot_tile import DOT_COLUMNS, Segments, dot_rows, dot_tiles
 from fastnorm._ops.gemm.pairs import pair_left, pair_right
-from fastnorm._ops.gemm.quantized.tile import Quantized, multiply_integers
+from fastnorm._ops.gemm.quantized.dequantizing import dequantize_panels
+from fastnorm._ops.gemm.quantized.expanding import expansion_buffer
+from fastnorm._ops.gemm.quantized.panels import Quantized
+from fastnorm._ops.gemm.quantized.tile import Stretch, multiply_integers
 from fastnorm._ops.gemm.streamed import add_streamed
 from fastnorm._ops.gemm.tile import Items, Left, Right
 from fastnorm._runtime import tuning
@@ -72,7 +75,8 @@ class Gemm(NamedTuple):
     in_pairs: bool  # of bfloat16; both operands are then packed
     a_sums: Pointer  # null, or float64 (part, row): the sums along the depth of an `a` whose columns are contiguous
     sums_apart: Int  # in scratch until the epilogue, as those of a 16-bit output must be
-    quantized: Quantized | None
+    quantized: Quantized | None  # for the integer tile; the depth then counts blocks
+    dequantized: Quantized | None  # for the float tile
     is_streamed: bool
 
     def scratch(self) -> list[Buffer]:
@@ -82,7 +86,7 @@ class Gemm(NamedTuple):
         panels = ceil_div(self.block_columns, width)
         sums = Buffer(wide, self.block_rows * padded(self.block_columns, wide), self.sums_apart != 0)
         if self.quantized:
-            return [Buffer(wide, self.block_columns), sums]
+            return [Buffer(wide, self.block_columns), expansion_buffer(self.quantized), sums]
         if self.is_streamed:
             return [Buffer(wide, self.block_rows * padded(self.block_columns, wide)), sums]
         return [
@@ -97,6 +101,7 @@ class _Slice(NamedTuple):
 
     rows: Value
     columns: Value
+    k: Value
     depth: Value
     a: View
     b: View
@@ -154,6 +159,7 @@ def _slices(job: Gemm, start: Value, stop: Value, sums_buffer: Pointer) -> Itera
             yield _Slice(
                 rows=unit.rows,
                 columns=unit.columns,
+                k=k,
                 depth=minimum(job.depth - k, job.block_depth),
                 a=job.a.view(unit.item, term).at(unit.i, k),
                 b=b._replace(data=b.at(k).data + b_start),
@@ -208,6 +214,11 @@ def _rights(job: Gemm, work: _Slice, buffer: Pointer) -> Iterator[Right]:
     width = panel_width(wide)
     packed_ahead = tuning.Gemm.ROWS_AHEAD * width
     packed = Right(buffer, width, padded(job.block_depth * width, wide), packed_ahead, 0)
+    if weight := job.dequantized:
+        sizes = ceil_div(work.columns, width), work.k // weight.block, ceil_div(work.depth, weight.block)
+        dequantize_panels(weight, *sizes, Block(b.data, job.b_panel_stride), Block(buffer, packed.panel_stride))
+        yield packed
+        return
     in_place = Right(
         b.data, b.row_stride, select(job.b_panel_stride == 0, width, job.b_panel_stride), job.ahead, work.next_block
     )
@@ -280,7 +291,9 @@ def multiply_streamed(job: Gemm, start: Value, stop: Value, buffer: Pointer, sum
         _finish_rows(job, work, 0, work.rows)
 
 
-def multiply_quantized(job: Gemm, start: Value, stop: Value, bias: Pointer, sums_buffer: Pointer) -> None:
+def multiply_quantized(
+    job: Gemm, start: Value, stop: Value, bias: Pointer, buffer: Pointer, sums_buffer: Pointer
+) -> None:
     """a is what `round_rows` made of x, and b lies in a format's panels."""
     assert job.quantized
     width = panel_width(bias.element)
@@ -290,9 +303,9 @@ def multiply_quantized(job: Gemm, start: Value, stop: Value, bias: Pointer, sums
             fill(bias + (panels - 1) * width, width)
             for span in spans(work.columns, bias.element.lanes):
                 bias[Span(span.at, span.lanes)] = work.addend.data.get(span, 0)
-        a, b = Block(work.a.data, work.a.row_stride), Block(work.b.data, job.b_panel_stride)
+        a, b = Block(work.a.data, work.a.row_stride), Stretch(work.b.data, work.k, work.depth)
         addend = work.addend._replace(data=bias.where(work.is_first, work.sums.data))
-        multiply_integers(job.quantized, work.rows, panels, work.depth, a, b, work.sums, addend)
+        multiply_integers(job.quantized, work.rows, panels, a, b, job.b_panel_stride, work.sums, addend, buffer)
         _finish_rows(job, work, 0, work.rows)
 
 

@@ -21,6 +21,7 @@ from fastnorm._ops.common.example import (
 )
 
 QUANTIZED_FORMATS = "int8", "q8_0", "q4_0"
+STORED_FORMATS = {"q4_1": 160, "q5_0": 176, "q5_1": 192, "q4_k": 144, "q5_k": 176, "q6_k": 210}  # bytes of 256 weights
 _THIN = (2, 300, 300), (300, 1, 300), (300, 300, 1)  # products that are streamed or shallow, in either order
 
 
@@ -127,6 +128,9 @@ def _quantized_paths() -> Iterator[Example]:
         yield Example("linear", name, *layer, **options, dtypes=dtypes, warms=False)
     for format in QUANTIZED_FORMATS:
         yield WarmUpOnly("linear", format, _signs(1, 1), _quantized(format, 1, 1), dtypes=[FLOAT32, FLOAT16, BFLOAT16])
+    for format, size in STORED_FORMATS.items():
+        weight = _stored_blocks(1, size).through(partial(fastnorm.pack_quantized, format=format))
+        yield WarmUpOnly("linear", format, _signs(1, 256), weight, dtypes=[FLOAT32, FLOAT16, BFLOAT16])
 
 
 def _linear_gradients() -> Iterator[Example]:

@@ -7,9 +7,10 @@ from fastnorm._ops.common.epilogue import Epilogue, activation_code
 from fastnorm._ops.common.layout_plan import rows_of, walk_of
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.gemm.plan import gemm, multiply_blocks
+from fastnorm._ops.gemm.quantized.format import PIECE
 from fastnorm._ops.gemm.quantized.packed_blocks import Layout
+from fastnorm._ops.gemm.quantized.panels import Quantized
 from fastnorm._ops.gemm.quantized.rounding import Rounding, block_words, round_rows
-from fastnorm._ops.gemm.quantized.tile import Quantized
 from fastnorm._ops.gemm.route_plan import Factors
 from fastnorm._plan.operand import Operand, Shape
 from fastnorm._plan.plan import Plan, memory_cycles, planned
@@ -103,7 +104,7 @@ def plan_quantized_linear(
     layout: Layout,
     activation: Any,
 ) -> Operand:
-    code, (format, features, depth), block, blocks = activation_code(activation), layout, layout.block, layout.blocks
+    code, (format, features, depth), block = activation_code(activation), layout, layout.block
     if x.element is FLOAT64:
         expected = f"float32, float16 or bfloat16 for a weight in {format}"
         raise TypeError(f"x has type float64 or is converted to it, expected {expected}")
@@ -111,13 +112,36 @@ def plan_quantized_linear(
     if y.size == 0:
         return y
 
-    rows = y.size // features
+    rows, blocks = y.size // features, layout.superblocks * format.blocks
     rounded = plan.temporary((rows, blocks, planned(block_words(block))), UINT32)
-    job = Rounding(rows_of(untransposed(plan, x)), depth, block, blocks, format.zero, format.limits_pairs, rounded.data)
+    job = Rounding(
+        x=rows_of(untransposed(plan, x)),
+        depth=depth,
+        block=block,
+        blocks=blocks,
+        shared=layout.superblock if format.shares_scale_of_x else block,
+        zero=format.zero,
+        in_halves=int(format.sums_in_halves),
+        limits_pairs=format.limits_pairs,
+        is_narrow=block < PIECE,
+        out=rounded.data,
+    )
     plan.run(round_rows, job, rows, x.size // tuning.Quantized.ROUNDED_PER_CYCLE)
-    left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (panels.shape[2], 1))
+    left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (0, 1))
     factors = Factors(left, right, 0, panels.strides[0], Quantized(format, block))
     products = y.size * depth // (FLOAT32.lanes * tuning.Quantized.PRODUCTS_PER_CYCLE)
     epilogue, cycles = epilogue_of(plan, y, bias, code, residual), products + memory_cycles(panels.nbytes + y.nbytes)
     multiply_blocks(plan, factors, dense(plan, y, residual), epilogue, cycles)
     return y
+
+
+def dequantized_product(
+    plan: Plan, x: Operand, panels: Operand, layout: Layout, y: Operand, epilogue: Epilogue
+) -> None:
+    """`x` is not rounded: the weight becomes floats, a block of it at a time. `y` is contiguous."""
+    format, features, depth = layout
+    assert x.element.wide is FLOAT32
+    left, right = contiguous(plan, x).view((y.size // features, depth)), panels.view((depth, features), (0, 1))
+    factors = Factors(left, right, 0, panels.strides[0], dequantized=Quantized(format, layout.block))
+    cycles = (y.size // 2 + features * tuning.Quantized.CYCLES_PER_DEQUANTIZED) * depth // FLOAT32.lanes
+    multiply_blocks(plan, factors, y, epilogue, cycles)

@@ -132,6 +132,11 @@ def joined(parts: Sequence[PackedWeight]) -> PackedWeight:
     return whole
 
 
+def parts_of(weight: PackedWeight) -> tuple[tuple[np.ndarray], Layout | int]:
+    """Its arrays and its layout, for a planner. A float weight's layout is the number of its features."""
+    return (weight._panels,), weight._layout or weight._features
+
+
 def pack_weight(weight: ArrayLike, *, quantize: str | None = None) -> PackedWeight:
     """Copy a weight into the layout that `linear` reads fastest.
 
@@ -167,7 +172,8 @@ def pack_quantized(blocks: ArrayLike, format: str) -> PackedWeight:
     ----------
     blocks : array_like of uint8
         Of shape ``(out_features, bytes of a row)``, as the ``gguf`` package reads a tensor.
-    format : {"q8_0", "q4_0"}
+    format : {"q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k"}
+        GGUF's name for the type of the blocks, in lower case.
 
     Returns
     -------
@@ -179,11 +185,11 @@ def pack_quantized(blocks: ArrayLike, format: str) -> PackedWeight:
     >>> fn.pack_quantized(np.frombuffer(block, np.uint8)[None], "q8_0").unpack()[0, :3]
     array([0. , 0.5, 1. ], dtype=float32)
     """
-    in_blocks = {name: each for name, each in FORMATS.items() if each.stored_block}
+    in_blocks = {name: each for name, each in FORMATS.items() if each.block}
     kind, stored = format_named("format", format, in_blocks), as_array("blocks", blocks)
     if stored.dtype != np.uint8:
         raise TypeError(f"blocks has type {stored.dtype}, expected uint8")
-    block = kind.block_of(1)
+    block = Layout(kind, 1, 1).superblock
     size = Layout(kind, 1, block).stored_row_bytes
     if stored.ndim != 2 or stored.shape[1] % size:
         raise ValueError(f"blocks has shape {stored.shape}, expected (out_features, a multiple of {size}) for {kind}")

@@ -169,6 +169,7 @@ def multiply_blocks(
         a_sums=split.partials(a_sums, FLOAT64).data if a_sums else absent(FLOAT64),
         sums_apart=flag(sums_apart),
         quantized=factors.quantized,
+        dequantized=factors.dequantized,
         is_streamed=route.kernel is driver.multiply_streamed,
     )
     plan.run(route.kernel, job, others * ceil_div(rows, block_rows) * ceil_div(columns, block_columns), cycles)

@@ -8,7 +8,8 @@ from fastnorm._ops.common.layout_plan import walk_of
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.gemm import driver, streamed, tile
 from fastnorm._ops.gemm.driver import STRIP, Matrices
-from fastnorm._ops.gemm.quantized.tile import Quantized
+from fastnorm._ops.gemm.quantized.format import PIECE
+from fastnorm._ops.gemm.quantized.panels import Quantized
 from fastnorm._plan.blocks import cheapest, even_block
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import planned
@@ -26,7 +27,8 @@ class Factors(NamedTuple):
     b: Operand
     item_axes: int
     b_panel_stride: int = 0  # of a packed weight
-    quantized: Quantized | None = None
+    quantized: Quantized | None = None  # like the next, as in a `Gemm`; b's own strides are then 0 and 1
+    dequantized: Quantized | None = None
 
     @property
     def items(self) -> int:
@@ -120,6 +122,13 @@ def _quantized_route(factors: Factors, block: int) -> Route:
     return Route(block_depth, most_columns, kernel=driver.multiply_quantized)
 
 
+def _dequantized_route(factors: Factors) -> Route:
+    rows, depth, _ = factors.sizes
+    room = choose(rows > tuning.Gemm.FEW_ROWS, target.L2_BYTES // 4, tuning.HALF_L1_BYTES)
+    most_columns = larger(room // (tuning.Gemm.DEPTH * FLOAT32.size), panel_width(FLOAT32))
+    return Route(even_block(depth, tuning.Gemm.DEPTH, PIECE), most_columns, packs_b=True)
+
+
 def _plain_route(factors: Factors, wide: Element) -> Route:
     (rows, depth, columns), b = factors.sizes, factors.b
     room = choose(rows > tuning.Gemm.MANY_ROWS, tuning.Gemm.BLOCK_BYTES, target.L2_BYTES // 2)
@@ -154,6 +163,8 @@ def route_of(factors: Factors, element: Element) -> Route:
         most_columns = tuning.Gemm.STREAMED_BYTES // (rows * wide.size)
         block_depth = even_block(depth, tuning.Gemm.DEPTH // 2, streamed.TERMS)
         return Route(block_depth, most_columns, part_depth=block_depth, kernel=driver.multiply_streamed)
+    if factors.dequantized:
+        return _dequantized_route(factors)._replace(most_rows=rows, packs_a=_packs_a(factors, wide))
     route = (_packed_weight_route if factors.b_panel_stride else _plain_route)(factors, wide)
     in_pairs = _prefers_pairs(factors, wide)
     return route._replace(

@@ -183,14 +183,17 @@ class _MicroKernel:
             c.at(i).data[span] = total
 
 
-def row_tiles(rows: Int, tallest: int = ROWS) -> Iterator[tuple[Value, int]]:
-    """The first row and the height of each tile. The last few share their rows, since a low tile is slow."""
+def row_tiles(rows: Int, tallest: int = ROWS, lowest: int = 1) -> Iterator[tuple[Value, int]]:
+    """The first row and the height of each tile. The last few share their rows, since a low tile is slow.
+
+    From `2 * tallest - 4` rows, none is lower than `tallest - 2`, which a caller that knows so may give as `lowest`.
+    """
     first, lower = Var(0), max(tallest - 1, 1)
     with repeat_while(lambda: first < rows):
         left = rows - first
         count = select(left < 2 * tallest - 2, (left + 1) >> 1, select(left == 2 * tallest + 1, lower, tallest))
         count = select(left <= tallest, left, count)
-        for height in switch(count, range(1, tallest + 1)):
+        for height in switch(count, range(lowest, tallest + 1)):
             yield first.get(), height
         first += count
 

@@ -24,7 +24,7 @@ def _bits(operand: Operand) -> Pointer:
     return operand.retyped(_WORDS[operand.element.size]).data
 
 
-def _offsets(
+def checked_offsets(
     plan: Plan, x: Operand, indices: Sequence[Operand], order: Sequence[int], fault: Fault, wraps: bool
 ) -> Operand:
     """Where in `x` each tuple of indices points, with the indices' axes in this order in memory."""
@@ -43,7 +43,7 @@ def gather(plan: Plan, x: Operand, indices: Sequence[Operand], out: Operand, fau
     A negative index counts from the end if `wraps`. One out of range is reported, and nothing is then written.
     """
     rank, order = indices[0].ndim, out.memory_order()
-    offsets = _offsets(plan, x, indices, [axis for axis in order if axis < rank], fault, wraps)
+    offsets = checked_offsets(plan, x, indices, [axis for axis in order if axis < rank], fault, wraps)
     if out.size == 0:
         return
     x = x.view(out.shape, (0,) * rank + x.strides[len(indices) :])
@@ -69,7 +69,7 @@ def scatter(
     `combine` is "set", "add", "mul", "max" or "min". The updates have the type of `out`, and broadcast.
     """
     rank, slices = indices[0].ndim, out.transpose(range(len(indices), out.ndim))
-    offsets = _offsets(plan, out, indices, range(rank), fault, wraps)
+    offsets = checked_offsets(plan, out, indices, range(rank), fault, wraps)
     updates = updates.broadcast_to(offsets.shape + slices.shape)
     if updates.size == 0:
         return

@@ -1,8 +1,9 @@
 """Planning the products of quantised files, and the quantising of their inputs. Every `out` is contiguous."""
 
+import operator
 from collections.abc import Sequence
 
-from fastnorm._ops.common.copy_plan import contiguous, parameter, untransposed
+from fastnorm._ops.common.copy_plan import contiguous, dense, parameter, untransposed
 from fastnorm._ops.common.epilogue import activation_code
 from fastnorm._ops.common.layout_plan import rows_of
 from fastnorm._ops.common.matrices import panel_width
@@ -10,7 +11,8 @@ from fastnorm._ops.gemm.integer import dynamic
 from fastnorm._ops.gemm.integer.exact import Exact, Scaling, multiply_exactly
 from fastnorm._ops.gemm.integer.legs import PIECE, Legs, Tiles, make_legs, tile_words
 from fastnorm._ops.gemm.integer.packed_integers import IntegerLayout
-from fastnorm._ops.gemm.linear_plan import epilogue_of
+from fastnorm._ops.gemm.linear_plan import dequantized_product, epilogue_of, plan_quantized_linear
+from fastnorm._ops.gemm.quantized.packed_n_bits import BlockLayout
 from fastnorm._ops.gemm.tile import ROWS
 from fastnorm._plan.operand import Operand, absent
 from fastnorm._plan.plan import Plan, memory_cycles
@@ -103,3 +105,25 @@ def integer_linear(
         scaling=scaling,
     )
     plan.run(multiply_exactly, job, ceil_div(count, block_tiles) * ceil_div(features, block_columns), cycles)
+
+
+def block_linear(
+    plan: Plan,
+    x: Operand,
+    arrays: Sequence[Operand],
+    layout: BlockLayout,
+    out: Operand,
+    bias: Operand | None = None,
+    activation: str | None = None,
+    residual: Operand | None = None,
+) -> None:
+    """out = activation(x @ weight.T + bias) + residual, which `out` may be. `x` ends within the weight's last block."""
+    padded, depth = layout.panels, operator.index(x.shape[-1])
+    if round_up(depth, padded.superblock) != padded.depth:
+        raise ValueError(f"x has shape {x.shape}, expected one that ends in the last block of {padded.depth} terms")
+    (panels,), exact = arrays, padded._replace(depth=depth)
+    if layout.rounds_x or x.size == 0 or out.size == 0:
+        plan_quantized_linear(plan, x, panels, bias, residual, out, layout=exact, activation=activation)
+        return
+    epilogue = epilogue_of(plan, out, bias, activation_code(activation), residual)
+    dequantized_product(plan, x, panels, exact, dense(plan, out, residual), epilogue)

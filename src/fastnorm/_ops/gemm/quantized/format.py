@@ -1,46 +1,74 @@
-"""What a quantised format is: how it rounds a weight, how it stores it, and how the integer tile loads it."""
+"""What a quantised format is: how it stores a weight, what its numbers mean, and how a panel holds them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from fastnorm._ops.common.matrices import panel_width
+from fastnorm._ops.gemm.quantized.parts import Numbers, Part, Plane
 from fastnorm._runtime import tuning
 from fastnorm._simd import dot
-from fastnorm._simd.element import FLOAT16, UINT32, Element
-from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.element import FLOAT16, UINT32
 from fastnorm._simd.value import Int, Value, ceil_div
 
 GROUP = 4  # weights along the depth that share a lane
-STEP = 2 * GROUP  # of the tile's loop
-PIECE = 32  # of `x` that is rounded at once; it divides every block
+PIECE = 32  # of `x` that is rounded at once; it divides every block but one of half its size
 FINEST_HALF_SCALE = 2.0**-22  # below it, float16 may make a scale more than a quarter too large
 
+Floats = TypeVar("Floats", np.ndarray, Value)  # float32, so that one formula serves NumPy and the kernels
 
-class Format(ABC):
-    """A weight is a scale times an integer. The defaults are those of 8-bit integers in GGUF's blocks.
 
-    Stored, a row is a list of blocks, each a scale and then its codes. In a panel, a block has a scale for each column,
-    and then for each step and each column the codes of its groups.
+class Format:
+    """In a block, a weight is a scale times an integer, plus perhaps an offset. The defaults are those of GGUF's Q8_0.
+
+    Stored, a row is a list of superblocks, each the `parts` of a few blocks. In a panel, a superblock has the numbers
+    of each field for each column, and then for each step, each word of its codes for each column.
     """
 
     name: str
-    bits = 8
-    scale: Element = FLOAT16
-    stored_block: int | None = 32  # the weights that share a scale; None for a whole row
-    stored_zero = 0  # the code of 0
-    smallest_row = 0.0  # the least that a row's largest magnitude may be, unless it is 0
+    parts: Sequence[Part] = Numbers(FLOAT16), Plane(8)
+    block: int | None = 32  # the terms of one integer sum; None if a whole row has one scale
+    blocks = 1  # of a superblock
+    stored_zero = 0  # the code of the integer 0
+    has_offsets = False
+    shares_scale_of_x = False  # among a superblock's blocks
 
-    @abstractmethod
-    def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A scale for each block of float32 weights along the last axis, and their int8 integers."""
+    def scale(self, fields: Sequence[Floats]) -> Floats:
+        return fields[0]
 
-    def to_bytes(self, codes: np.ndarray) -> np.ndarray:
-        """Along the last axis, which is a block or a step."""
-        return codes
+    def minimum(self, fields: Sequence[Floats]) -> Floats:
+        """If it has offsets, the weight of the code 0."""
+        return fields[1]
 
-    def from_bytes(self, packed: np.ndarray) -> np.ndarray:
-        return packed
+    def offset(self, fields: Sequence[Floats]) -> Floats:
+        """If it has any, the weight of the integer 0."""
+        minimum = self.minimum(fields)
+        return self.scale(fields) * self.stored_zero + minimum if self.stored_zero else minimum
+
+    def weights(self, fields: Sequence[Floats], integers: Floats) -> Floats:
+        if self.has_offsets:
+            return self.scale(fields) * (integers + self.stored_zero) + self.minimum(fields)
+        return self.scale(fields) * integers
+
+    @property
+    def fields(self) -> list[Numbers]:
+        return [field for part in self.parts if isinstance(part, Numbers) for field in part.fields]
+
+    @property
+    def planes(self) -> list[Plane]:
+        """Those of a step in a panel, where a run is a group of every column."""
+        return [part._replace(run=GROUP * panel_width(UINT32)) for part in self.parts if isinstance(part, Plane)]
+
+    @property
+    def bits(self) -> int:
+        return sum(plane.bits for plane in self.planes)
+
+    @property
+    def step(self) -> int:
+        """The terms that the tile's loop takes at once, which fill whole words of each plane."""
+        return GROUP * max(2, *(8 // plane.bits for plane in self.planes))
 
     @property
     def limits_pairs(self) -> bool:
@@ -49,27 +77,46 @@ class Format(ABC):
 
     @property
     def codes(self) -> range:
-        """Those in a panel, where the middle one stands for 0."""
-        return range(256) if dot.needs_unsigned_weights() or self.limits_pairs else range(-128, 128)
-
-    def load(self, step: Pointer, group: int, columns: Span) -> Value:
-        """A group's codes, one to a byte."""
-        return step[columns.moved(group * panel_width(UINT32))]
+        """Those in a panel."""
+        is_signed = self.bits == 8 and not (dot.needs_unsigned_weights() or self.limits_pairs)
+        return range(-128, 128) if is_signed else range(1 << self.bits)
 
     @property
     def zero(self) -> int:
-        return self.codes[len(self.codes) // 2]
+        """The code of the integer 0 in a panel."""
+        return self.codes[128] if self.bits == 8 else self.stored_zero
+
+    @property
+    def sums_in_halves(self) -> bool:
+        """Whether the tile takes a `ShortDot`: half of a block's products then always fit in 16 bits."""
+        largest = max(self.zero - self.codes[0], self.codes[-1] - self.zero) * dot.LARGEST_VALUE
+        return dot.can_limit_pairs() and self.block is not None and largest * self.block // 2 < 1 << 15
 
     def block_of(self, depth: int) -> int:
-        """The terms of one integer sum, which also share a scale of `x`."""
         sizes = range(PIECE, tuning.Quantized.BLOCK + 1, PIECE)
-        return self.stored_block or min(sizes, key=lambda n: ceil_div(depth, n) * (n + tuning.Quantized.RESCALE_COST))
+        return self.block or min(sizes, key=lambda n: ceil_div(depth, n) * (n + tuning.Quantized.RESCALE_COST))
 
-    def panel_block_bytes(self, block: Int) -> Int:
-        return panel_width(UINT32) * (self.scale.size + block * self.bits // 8)
+    @property
+    def header_bytes(self) -> int:
+        """Of a superblock's fields in a panel."""
+        return panel_width(UINT32) * sum(field.nbytes for field in self.fields)
+
+    def code_bytes(self, terms: Int) -> Int:
+        """In a panel."""
+        return panel_width(UINT32) * self.bits // 8 * terms
 
     def __repr__(self) -> str:
         return self.name
+
+
+class RoundingFormat(Format, ABC):
+    """One that floats can be rounded to. Its only field is a scale."""
+
+    smallest_row = 0.0  # the least that a row's largest magnitude may be, unless it is 0
+
+    @abstractmethod
+    def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A scale for each block of float32 weights along the last axis, and their int8 integers."""
 
 
 def half_scales(scales: np.ndarray) -> np.ndarray:

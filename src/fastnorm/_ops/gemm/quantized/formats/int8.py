@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from fastnorm._ops.gemm.quantized.format import Format, nearest
+from fastnorm._ops.gemm.quantized.format import RoundingFormat, nearest
+from fastnorm._ops.gemm.quantized.parts import Numbers, Plane
 from fastnorm._simd import dot
 from fastnorm._simd.element import FLOAT32
 
 _SPARE_BITS = 0x7F  # of a scale, which are cleared so that its product with an integer is exact
 
 
-class Int8(Format):
-    name, scale, stored_block = "int8", FLOAT32, None
+class Int8(RoundingFormat):
+    name, parts, block = "int8", (Numbers(FLOAT32), Plane(8)), None
 
     @property
     def limits_pairs(self) -> bool:

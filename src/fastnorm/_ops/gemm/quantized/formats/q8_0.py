@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fastnorm._ops.gemm.quantized.format import FINEST_HALF_SCALE, Format, half_scales, nearest
+from fastnorm._ops.gemm.quantized.format import FINEST_HALF_SCALE, RoundingFormat, half_scales, nearest
 
 
-class Q8(Format):
+class Q8(RoundingFormat):
     name, smallest_row = "q8_0", 127 * FINEST_HALF_SCALE
 
     def round(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
