@@ -1,6 +1,7 @@
 """A graph as programs: one for each call whose sizes keep the guards under which the graph was built."""
 
 import array
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,10 +59,21 @@ def _lower_chain(at: Placement, node: Node, chain: Chain) -> Operand:
 class Executable:
     """Building and planning change the trace and its `Size` objects, and so hold `planning_lock`."""
 
-    def __init__(self, trace: Trace, outputs: Sequence[Node], arena: Arena, places: Sequence[Node | None] = ()) -> None:
-        """An output goes to a new array, or to its place: an input. Inputs of one name start at one address."""
+    def __init__(
+        self,
+        trace: Trace,
+        outputs: Sequence[Node],
+        arena: Arena,
+        places: Sequence[Node | None] = (),
+        fired: collections.Counter[str] | None = None,
+    ) -> None:
+        """An output goes to a new array, or to its place: an input. Inputs of one name start at one address.
+
+        With `fired`, the rules have been applied already.
+        """
         program.load()
-        self._outputs, self.fired = optimise(outputs)
+        self._outputs, self.fired = optimise(outputs) if fired is None else (list(outputs), fired)
+        self.padding = ""  # for the report
         self.nodes = in_order(self._outputs)
         self._given = [node for node in (*self.nodes, *places) if node and node.op == "input"]
         self.inputs = list({node.attrs["name"]: node for node in self._given}.values())
@@ -78,20 +90,22 @@ class Executable:
 
     def resume(self, description: Description) -> None:
         """Put the trace back to where the graph was complete, with the sizes of a call that keeps its guards."""
-        values = memoryview(built_ins.replay(*self._guards, _as_bytes(description))).cast("q")
+        values = memoryview(built_ins.replay(*self._guards, as_bytes(description))).cast("q")
         self._trace.follow(self._built)
         for (size, is_known), value in zip(self._sizes, values, strict=True):
             size.value, size.is_known = value, is_known
+
+    def fits(self, description: Description) -> bool:
+        return bool(self._guards.code) and built_ins.replay(*self._guards, as_bytes(description)) is not False
 
     def program(self, description: Description, team: Team) -> bytes:
         """Empty if the call breaks a guard."""
         code = self._programs.get((description, team))
         if code is None:
-            words, recipe = _as_bytes(description), self._recipes.get(team)
+            words, recipe = as_bytes(description), self._recipes.get(team)
             code = recipe and built_ins.replay(*recipe, words)
             if not code:
-                fits = self._guards.code and built_ins.replay(*self._guards, words) is not False
-                code = self._plan(description, team) if fits else b""
+                code = self._plan(description, team) if self.fits(description) else b""
             self._programs.add((description, team), code)
         return code
 
@@ -141,5 +155,5 @@ class Executable:
         return plan.words([result for (_, result), place in zip(results, self._places, strict=True) if not place])
 
 
-def _as_bytes(description: Description) -> bytes:
+def as_bytes(description: Description) -> bytes:
     return array.array("q", description).tobytes()

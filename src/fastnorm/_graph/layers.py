@@ -36,6 +36,12 @@ def reduce(x: Node, how: str, axes: Iterable[int], keepdims: bool = True) -> Nod
     return y if keepdims else moves.squeeze(y, axes)
 
 
+def check_none(wrong: Node) -> Node:
+    """An output that stops the program if any element is true: as an index into one element, a kernel refuses that."""
+    count = moves.view_as(reduce(wrong, "max", range(wrong.ndim)).cast(INT64), [1])
+    return moves.gather(wrong.graph.constant([0], INT64), [count], wraps=False)
+
+
 def arg_extreme(x: Node, axis: int, largest: bool, last: bool = False) -> Node:
     """It keeps the axis."""
     if x.shape[normal_axis(axis, x.ndim)] == 0:

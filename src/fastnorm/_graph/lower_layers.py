@@ -142,6 +142,17 @@ def _attention(at: Placement, node: Node) -> Operand:
     return out
 
 
+def _ragged_attention(at: Placement, node: Node) -> Operand:
+    """The sequences lie end to end, and the last input says where each starts."""
+    q, k, v, mask, starts = map(at.__getitem__, node.inputs)
+    out = at.new(node, (0, 2, 1, 3))
+    sizes = starts.shape[0] - 1, node.attrs["longest"]
+    q, k, v, y = (x.view((sizes[0], x.shape[1], sizes[1], x.shape[3]), (0, *x.strides[1:])) for x in (q, k, v, out))
+    problem = Problem(q, k, v, mask, None, node.attrs["causal"], node.attrs["scale"], 0.0)
+    attend(at.plan, problem, y, None, math.nan if node.attrs["gives_nan"] else 0.0, at.contiguous(starts))
+    return out
+
+
 def _arg(at: Placement, node: Node) -> Operand:
     out = at.new(node)
     fold_plan.arg_extreme(at.plan, at[node.inputs[0]], out.view(node.shape[:-1]), **node.attrs)
@@ -171,6 +182,7 @@ LAYERS: dict[str, Callable[[Placement, Node], Operand]] = {
     "group_norm": _group_norm,
     "softmax": _softmax,
     "attention": _attention,
+    "ragged_attention": _ragged_attention,
     "reduce": _reduce,
     "arg": _arg,
     "top": _top,

@@ -62,6 +62,12 @@ def _factors(sizes: Iterable[Any]) -> tuple[int, list[Any]]:
     return math.prod(each for each in factors if is_static(each)), [each for each in factors if not is_static(each)]
 
 
+def is_same(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two products are equal for every call, and so without a guard."""
+    (a, own), (b, others) = _factors(first), _factors(second)
+    return a == b and sorted(map(id, own)) == sorted(map(id, others))
+
+
 def quotient(dividend: Sequence[int], divisor: Sequence[int]) -> int:
     """Of two products. Shared factors cancel, so that a head's width stays an int whatever the batch."""
     (above, kept), (below, others) = _factors(dividend), _factors(divisor)

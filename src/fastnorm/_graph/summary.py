@@ -20,4 +20,5 @@ def summary(programs: Sequence[Executable]) -> list[str]:
     fired["elementwise loop"] = sum(len(each.chains) for each in programs)
     formats = collections.Counter(filter(None, (_format(node) for each in programs for node in each.nodes)))
     lines = [f"  {name}: {count}" for name, count in sorted(fired.items()) if count]
+    lines += [f"  padding: {each.padding}" for each in programs if each.padding]
     return lines + [f"  product on {name}: {count}" for name, count in sorted(formats.items())]

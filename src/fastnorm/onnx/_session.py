@@ -64,6 +64,9 @@ class InferenceSession:
     quantize : str or dict, optional
         A format of `fastnorm.pack_weight` for the linear layers, of which the last keep "q8_0". Or a dict from
         ``fnmatch`` patterns, on the names of weights and nodes, to formats or None; the first match wins.
+    skip_padding : bool
+        Do not compute the positions that the attention mask hides, and give zeros for them. Without it, they are
+        skipped only where no output depends on them.
 
     Examples
     --------
@@ -83,6 +86,7 @@ class InferenceSession:
         provider_options: Sequence[Any] | None = None,
         *,
         quantize: Quantize = None,
+        skip_padding: bool = False,
     ) -> None:
         if providers and not any(map(_is_cpu, [providers] if isinstance(providers, str) else providers)):
             raise ValueError(f"providers is {providers}, expected {PROVIDER!r} among them")
@@ -93,7 +97,10 @@ class InferenceSession:
             raise ValueError(f"{path or 'model'} is damaged or empty: it has no graph with outputs")
         opsets, newest = opsets_of(proto.opset_import), onnx.defs.onnx_opset_version()
         reader = Reader(proto.functions, path)
-        self._body, self._engine = reader.body(proto.graph, opsets), Engine(reader.constants, Arena())
+        self._body, self._engine = (
+            reader.body(proto.graph, opsets),
+            Engine(reader.constants, Arena(), bool(skip_padding)),
+        )
         for step in every_step(self._body.steps):
             if not is_known(step) or ("." not in step.op and step.opset > newest):
                 raise NotImplementedError(

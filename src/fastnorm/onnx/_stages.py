@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm._graph.constant import Constant
-from fastnorm._graph.executable import Executable
 from fastnorm._graph.ir import Graph, Node
 from fastnorm._graph.memory import Arena
+from fastnorm._graph.padding import compiled
 from fastnorm._graph.sizes import key_of
 from fastnorm._plan.size import Trace
 from fastnorm._runtime.jit import planning_lock
@@ -45,6 +45,7 @@ class Engine(NamedTuple):
 
     constants: Mapping[Key, Constant]
     arena: Arena
+    skip_padding: bool = False
 
 
 def _form(slot: Slot, value: Any) -> Hashable:
@@ -155,7 +156,12 @@ class Stage:
         outputs = list(dict.fromkeys(computed.values()))
         places = {node: at for at, node in enumerate(outputs)}
         self._results = [(key, places[node]) for key, node in computed.items()]
-        self.executable = Executable(trace, outputs, chain.engine.arena)
+        self.executable = compiled(
+            trace,
+            outputs,
+            chain.engine.arena,
+            skip_padding=chain.engine.skip_padding and is_last and not importer.outside,
+        )
         self._arguments = [node.attrs["name"] for node in self.executable.inputs]
         self.outside = [(step, reason, *_runner(step, constants, chain.engine)) for step, reason in importer.outside]
         plain_reads = [key for step, *_ in self.outside if not repeats_a_body(step) for key in step.reads]
@@ -198,7 +204,9 @@ def _runner(step: Step, constants: Mapping[Key, Constant], engine: Engine) -> tu
     body: Body = step.attributes["body"]
     fixed = {key: constants[key] for key in step.captures.values() if key in constants}
     captured = [key for key in dict.fromkeys(step.captures.values()) if key not in fixed and key != SEED]
-    chain = Chain(engine, body.steps, list(map(Slot, [*body.inputs, *captured])), body.outputs, fixed)
+    chain = Chain(
+        engine._replace(skip_padding=False), body.steps, list(map(Slot, [*body.inputs, *captured])), body.outputs, fixed
+    )
     keys = [*body.inputs, *captured]
 
     def call(values: Mapping[Key, Any], inputs: Sequence[Any]) -> list[Any]:

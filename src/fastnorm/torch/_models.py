@@ -8,7 +8,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from fastnorm._graph.quantize import Quantize, check_quantize
 from fastnorm.torch._bridge.pickles import rebuilds
-from fastnorm.torch._capture.blocks import Block, LayerBlock
+from fastnorm.torch._capture.blocks import SKIPS_PADDING, Block, LayerBlock, Runner
 from fastnorm.torch._capture.formulas import Converted, calls_attention, may_be_a_formula
 from fastnorm.torch._copying import independent_copy
 from fastnorm.torch._layers.huggingface import asks_the_registry, redirect_attention
@@ -80,7 +80,14 @@ def _make_a_block(module: nn.Module) -> None:
         _give_class(module, Block)
 
 
-def optimize(model: _Model, *, quantize: Quantize = None, inplace: bool = False) -> _Model:
+def _whole_models(module: nn.Module) -> list[nn.Module]:
+    """The outermost of `transformers`. A block within one has a caller that may read its hidden positions."""
+    if hasattr(module, "base_model_prefix") and hasattr(module, "config"):
+        return [module]
+    return [each for child in module.children() for each in _whole_models(child)]
+
+
+def optimize(model: _Model, *, quantize: Quantize = None, skip_padding: bool = False, inplace: bool = False) -> _Model:
     """Make a model fast for inference: pack its weights, and run each forward pass as one native program if it can.
 
     A pass is recorded at its first call. What cannot be proved to do the same runs as Python, on the fast layers.
@@ -92,6 +99,9 @@ def optimize(model: _Model, *, quantize: Quantize = None, inplace: bool = False)
         A format of `fastnorm.pack_weight` for the weights of linear layers; the layer that makes a vocabulary's logits
         gets "q8_0". A mapping such as ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of
         modules or weights. The first match wins, and a layer with none stays float.
+    skip_padding : bool
+        Do not compute the positions that the attention mask hides, and give zeros for them. Without it, they are
+        skipped only where no result depends on them.
     inplace : bool
         Change the model itself, and free each plain weight as it is packed. Otherwise the model is left alone, and
         later changes to it do not reach the copy.
@@ -115,6 +125,10 @@ def optimize(model: _Model, *, quantize: Quantize = None, inplace: bool = False)
         pack_weights(fast, quantize)
         for module in fast.modules():
             _make_a_block(module)
+            vars(module).pop(SKIPS_PADDING, None)
+            Runner.forget(module)
+        for whole in (fast, *_whole_models(fast)) if skip_padding else ():
+            vars(whole)[SKIPS_PADDING] = True
     return fast
 
 

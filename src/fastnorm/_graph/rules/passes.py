@@ -8,10 +8,11 @@ from fastnorm._graph.rules.attention import ATTENTION
 from fastnorm._graph.rules.epilogues import EPILOGUES
 from fastnorm._graph.rules.folds import FOLDS
 from fastnorm._graph.rules.idioms import IDIOMS
+from fastnorm._graph.rules.masks import MASKS
 from fastnorm._graph.rules.merging import merge_products
 from fastnorm._graph.rules.patterns import Rules
 
-_PASSES = IDIOMS, Rules(*ATTENTION), Rules(*FOLDS), merge_products, EPILOGUES
+_PASSES = Rules(*MASKS), IDIOMS, Rules(*ATTENTION), Rules(*FOLDS), merge_products, EPILOGUES
 
 
 def optimise(outputs: Sequence[Node]) -> tuple[list[Node], collections.Counter[str]]:

@@ -12,7 +12,7 @@ from fastnorm._graph.ir import Node, RefusalError, in_order
 
 Bound = dict[str, Any]
 _Matcher = Callable[[Node, Bound], Iterator[Bound]]
-_COMMUTATIVE = {"add", "mul", "min", "max", "eq"}
+_COMMUTATIVE = {"add", "mul", "min", "max", "eq", "and", "or"}
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Pattern]:

@@ -43,10 +43,27 @@ def block_queries(element: Element) -> int:
     return max(tuning.Attention.QUERIES, panel_width(element))
 
 
+class Spans(NamedTuple):
+    """Samples that lie end to end, each with its own number of queries and keys."""
+
+    starts: Pointer  # null if they do not
+    heads: Int  # of a sample
+
+    def narrowed(self, job: Attention, head: Value) -> Attention:
+        first, queries, keys = Var(0), Var(job.queries), Var(job.keys)
+        with when(self.starts.present):
+            first.set(self.starts[head // self.heads])
+            queries.set(self.starts[head // self.heads + 1] - first)
+            keys.set(queries)
+        q, k, v, out = (x._replace(data=x.data + first * x.row_stride) for x in (job.q, job.k, job.v, job.out))
+        return job._replace(q=q, k=k, v=v, out=out, queries=queries.get(), keys=keys.get())
+
+
 class Flash(NamedTuple):
     attention: Attention
     part: Int  # keys
     partials: Pointer  # null for one part; else (head, part, query, partial result), as `merge_parts` reads it
+    spans: Spans
 
     def scratch(self) -> list[Buffer]:
         """q.T, scores, sums, each query's peak and total, and rows of k, v or out in the working type."""
@@ -159,14 +176,16 @@ def attend(flash: Flash, start: Value, stop: Value, *scratch: Pointer) -> None:
     parts = maximum(ceil_div(job.keys, flash.part), 1)
     for unit in loop(start, stop):
         head, part, block = unravel(unit, parts, ceil_div(job.queries, lanes))
-        queries = Queries(head, block * lanes, minimum(job.queries - block * lanes, lanes))
-        pack_scaled(job, queries.number, job.q.view(head).at(queries.first), state.q)
-        _sum_over_keys(job, queries, state, part * flash.part, minimum((part + 1) * flash.part, job.keys))
-        for is_partial in cases(flash.partials.present):
-            if is_partial:
-                first = (head * parts + part) * job.queries + queries.first
-                _store_partials(
-                    job, queries.number, state, Block(flash.partials, partial_size(job.width, wide)).at(first)
-                )
-            else:
-                _finish(job, queries, state, careful)
+        own = flash.spans.narrowed(job, head)
+        queries = Queries(head, block * lanes, minimum(own.queries - block * lanes, lanes))
+        with when(queries.number > 0):
+            pack_scaled(own, queries.number, own.q.view(head).at(queries.first), state.q)
+            _sum_over_keys(own, queries, state, part * flash.part, minimum((part + 1) * flash.part, own.keys))
+            for is_partial in cases(flash.partials.present):
+                if is_partial:
+                    first = (head * parts + part) * own.queries + queries.first
+                    _store_partials(
+                        own, queries.number, state, Block(flash.partials, partial_size(own.width, wide)).at(first)
+                    )
+                else:
+                    _finish(own, queries, state, careful)

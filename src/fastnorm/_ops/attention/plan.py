@@ -14,7 +14,7 @@ from fastnorm._plan.plan import Plan, memory_cycles, planned
 from fastnorm._plan.roles import Input, OptionalMask, OptionalWords, Output
 from fastnorm._plan.size import floor_power, larger, smaller
 from fastnorm._runtime import tuning
-from fastnorm._simd.element import BOOLEAN, FLOAT64, FLOATS, UINT32
+from fastnorm._simd.element import BOOLEAN, FLOAT64, FLOATS, INDEX, UINT32
 from fastnorm._simd.random import threshold_of
 from fastnorm._simd.value import ceil_div
 
@@ -110,17 +110,24 @@ class Problem:
         return arithmetic + memory_cycles(self.k.nbytes + self.v.nbytes)
 
 
-def attend(plan: Plan, problem: Problem, y: Operand, logsumexp: Operand | None, blind: float = 0.0) -> None:
-    """There is at least one query, and `y` has contiguous rows."""
+def attend(
+    plan: Plan,
+    problem: Problem,
+    y: Operand,
+    logsumexp: Operand | None,
+    blind: float = 0.0,
+    starts: Operand | None = None,
+) -> None:
+    """There is at least one query, and `y` has contiguous rows. Sample b has the rows starts[b] to starts[b + 1]."""
     job, wide = problem.job(y, logsumexp, blind), y.element.wide
     items, queries, keys, group = problem.items, problem.queries, problem.keys, problem.group
     cycles = problem.cycles(problem.depth + problem.width)
     read = zip(job[:5], (problem.q, problem.k, problem.v, *problem.masks), strict=True)
     is_contiguous = all(stack.step == 1 for stack, operand in read if operand.base)
-    is_decoding = queries <= tuning.Attention.FEW_QUERIES and is_contiguous and keys > 0
+    is_decoding = queries <= tuning.Attention.FEW_QUERIES and is_contiguous and keys > 0 and not starts
     blocks = items * ceil_div(queries, flash.block_queries(wide))
-    part = decode.KEYS if is_decoding else _part_of_keys(keys, blocks)
-    parts = larger(1, ceil_div(keys, part))
+    part = decode.KEYS if is_decoding else keys if starts else _part_of_keys(keys, blocks)
+    parts = 1 if starts else larger(1, ceil_div(keys, part))
     is_merged = is_decoding or parts > 1
     partials = Operand.null(wide)
     if is_merged:
@@ -129,7 +136,8 @@ def attend(plan: Plan, problem: Problem, y: Operand, logsumexp: Operand | None, 
         plan.run(decode.attend_by_parts, decode.Decode(job, group, partials.data), items // group * parts, cycles)
     else:
         cycles += tuning.Attention.CYCLES_PER_UNIT * blocks * parts
-        plan.run(flash.attend, flash.Flash(job, part, partials.data), blocks * parts, cycles)
+        spans = flash.Spans(starts.data if starts else absent(INDEX), problem.heads)
+        plan.run(flash.attend, flash.Flash(job, part, partials.data, spans), blocks * parts, cycles)
     if is_merged:
         merging = Merging(job, parts, group if is_decoding else 1, partials.data)
         plan.run(merge_parts, merging, items * queries, partials.size // 4)

@@ -12,6 +12,8 @@ from fastnorm.torch._capture.provenance import is_library
 from fastnorm.torch._capture.recorded import Recorded
 from fastnorm.torch._layers.layer import Learned, Wrapper
 
+SKIPS_PADDING = "_fastnorm_skips_padding"  # stored models hold this attribute
+
 
 class Runner(Learned):
     """Chooses how a block is shown to be pure: by the provenance of its classes, by Dynamo, or not at all."""
@@ -25,7 +27,7 @@ class Runner(Learned):
 
     def way(self) -> Recorded | Traced | None:
         if self._way is None and not self.reason:
-            parts = list(self.module.modules())
+            parts, skips = list(self.module.modules()), SKIPS_PADDING in vars(self.module)
             for each in parts:
                 if isinstance(each, Block):
                     Runner.of(each)  # or its first call would change the state
@@ -33,9 +35,9 @@ class Runner(Learned):
             if any(isinstance(each, jit.ScriptModule) for each in parts):
                 self.reason = "it holds TorchScript"
             elif foreign is None:
-                self._way = Recorded(self.module)
+                self._way = Recorded(self.module, skip_padding=skips)
             elif is_worth_tracing(self.module):
-                self._way = Traced()
+                self._way = Traced(skips)
             else:
                 self.reason = (
                     f"{type(foreign).__name__} is not a library's, and has too little work of its own to trace"

@@ -53,7 +53,14 @@ def mended(graph: fx.GraphModule) -> fx.GraphModule:
 class GraphRunner:
     """Runs one of Dynamo's graphs. Its `fixed` inputs, the weights, become constants."""
 
-    def __init__(self, graph: fx.GraphModule, folds: bool, frozen: bool, otherwise: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        folds: bool,
+        frozen: bool,
+        otherwise: Callable[..., Any],
+        skip_padding: bool = False,
+    ) -> None:
         graph = mended(graph)
         holders = [node for node in graph.graph.nodes if node.op == "placeholder"]
         is_fixed = [folds and "_dynamo_static_input_type" in node.meta["tensor_dict"] for node in holders]
@@ -62,6 +69,7 @@ class GraphRunner:
         )
         self._forward, self._frozen, self._otherwise = graph.forward, frozen, otherwise
         self._constants = [*graph.buffers(), *(each for each in vars(graph).values() if isinstance(each, Tensor))]
+        self._skip_padding = skip_padding
         self._by_weights: dict[tuple[int, ...], Recorded] = {}
         self.latest: Recorded | None = None
 
@@ -71,7 +79,7 @@ class GraphRunner:
             if len(self._by_weights) >= (_MOST_OWNERS if self._frozen else 1):
                 self._by_weights = {}
             recorded = self._by_weights[key] = Recorded(
-                (*weights, *self._constants), is_graph=True, frozen=self._frozen
+                (*weights, *self._constants), is_graph=True, frozen=self._frozen, skip_padding=self._skip_padding
             )
 
         def forward(*moving: Any) -> Any:
@@ -97,7 +105,8 @@ def _dynamo() -> Any:
 
 
 class Traced:
-    def __init__(self) -> None:
+    def __init__(self, skip_padding: bool) -> None:
+        self._skip_padding = skip_padding
         self._graphs: list[GraphRunner] = []
         self._patience, self.reason = Patience(), ""
         self._compiled: Any = None
@@ -107,10 +116,15 @@ class Traced:
         return [each for graph in self._graphs if graph.latest for each in graph.latest.recordings]
 
     def _compile(self) -> Any:
-        graphs = self._graphs  # not `self`, since Dynamo's cache would keep the model from being collected
+        graphs, skips = (
+            self._graphs,
+            self._skip_padding,
+        )  # not `self`, since Dynamo's cache would keep the model from being collected
 
         def backend(graph: fx.GraphModule, _: Sequence[Any]) -> GraphRunner:
-            graphs.append(GraphRunner(graph, folds=True, frozen=False, otherwise=mended(graph).forward))
+            graphs.append(
+                GraphRunner(graph, folds=True, frozen=False, otherwise=mended(graph).forward, skip_padding=skips)
+            )
             return graphs[-1]
 
         # Dynamo keeps its work with the code object, and puts names into the globals.

@@ -47,7 +47,9 @@ class _Kind:
     patience: Patience = dataclasses.field(default_factory=Patience)
 
 
-def _agree(got: Any, real: Any, tolerance: float) -> bool:
+def _agree(got: Any, real: Any, tolerance: float, has_gaps: bool) -> bool:
+    if has_gaps and isinstance(got, Tensor):
+        real = real.masked_fill(got == 0, 0)
     if not isinstance(got, Tensor) or not got.is_floating_point():
         return torch.equal(got, real) if isinstance(got, Tensor) else True
     if torch.equal(got, real) or (got - real).norm() <= tolerance * real.norm().nan_to_num(0, 0):
@@ -60,9 +62,10 @@ def _agree(got: Any, real: Any, tolerance: float) -> bool:
 
 
 class Recorded:
-    def __init__(self, root: Any, is_graph: bool = False, frozen: bool = False) -> None:
+    def __init__(self, root: Any, is_graph: bool = False, frozen: bool = False, skip_padding: bool = False) -> None:
         """`root` leads to all that the function may read. A graph's ints are sizes, and its results may be views."""
         self._root, self._is_graph, self._constants = root, is_graph, Constants(frozen)
+        self._skip_padding = skip_padding
         self._kinds: dict[Hashable, _Kind] = {}
         self._credit = _MOST_RECORDINGS * _CALLS_PER_RECORDING
         self._arena = _arenas.setdefault(None, Arena())
@@ -120,16 +123,20 @@ class Recorded:
 
     def _record(self, function: Callable[..., Any], call: Any) -> tuple[Recording, Sequence[Any]]:
         try:
-            recording = Recording(function, call, self._root, self._constants, self._arena, self._is_graph)
+            recording = Recording(
+                function, call, self._root, self._constants, self._arena, self._is_graph, self._skip_padding
+            )
         except StateChangedError:
-            recording = Recording(function, call, self._root, self._constants, self._arena, self._is_graph)
+            recording = Recording(
+                function, call, self._root, self._constants, self._arena, self._is_graph, self._skip_padding
+            )
         computed, expected, recording.expected = recording.compute(call[2]), recording.expected, []
         require(isinstance(computed, list), "it branches on a value that rounding changes")
         is_coarse = any(node.dtype.itemsize == 2 for node in recording.executable.nodes)
         is_coarse |= any(getattr(store.packed(), "quantize", None) for store in self._constants.stores.values())
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
         require(
-            all(_agree(*pair, tolerance) for pair in zip(computed, expected, strict=True)),
+            all(_agree(*pair, tolerance, self._skip_padding) for pair in zip(computed, expected, strict=True)),
             "its graph gave another result",
         )
         return recording, computed

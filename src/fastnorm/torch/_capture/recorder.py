@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastnorm._graph import layers, moves
-from fastnorm._graph.ir import INT64, Graph, Node, RefusalError, require
+from fastnorm._graph import layers
+from fastnorm._graph.ir import Graph, Node, RefusalError, require
 from fastnorm._plan.size import value_of
 from fastnorm.torch._bridge.host import DTYPES
 from fastnorm.torch._capture.aliases import Value
@@ -205,9 +205,8 @@ class Recorder(TorchFunctionMode):
         for size in node.shape:
             int(size)
         differs = ~node.apply("eq", self.graph.constant(values))
-        count = layers.reduce(differs, "max", range(node.ndim)).cast(INT64)
-        if not count.constant:  # as an index into one element, which a kernel refuses unless it is 0
-            self.checks.append(moves.gather(self.graph.constant([0], INT64), [moves.view_as(count, [1])], wraps=False))
+        if not differs.constant:
+            self.checks.append(layers.check_none(differs))
 
     def _look(self, node: Node, tensor: Tensor, own: str, seen: Any) -> Any:
         if node.op == "sizes" and own == "item":

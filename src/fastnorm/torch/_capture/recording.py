@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastnorm._graph.executable import Executable, FaultError
+from fastnorm._graph.executable import FaultError
 from fastnorm._graph.ir import Graph, Node, RefusalError, require
 from fastnorm._graph.memory import Arena
+from fastnorm._graph.padding import compiled
 from fastnorm._plan.operand import Shape, contiguous_strides
 from fastnorm._plan.recipes import Recipe
 from fastnorm._plan.size import Trace
@@ -71,8 +72,9 @@ class _Inputs:
         if leaf in self._cached and view.ndim == 4:  # its heads and their width
             sizes[1], sizes[3] = operator.index(sizes[1]), operator.index(sizes[3])
         # Equal shapes stay equal as a rule, and one object for both spares the graph a guard at each use.
-        earlier = self._earlier.setdefault(view.shape, sizes)
-        sizes = earlier if earlier == sizes else sizes
+        for count in min(view.ndim, 2), view.ndim:
+            earlier = self._earlier.setdefault(view.shape[:count], sizes[:count])
+            sizes[:count] = earlier if earlier == sizes[:count] else sizes[:count]
         if leaf in self._cached or not view.flags.c_contiguous:
             return self._graph.input(leaf, sizes, view.dtype, tuple(strides))
         for size, own, usual in zip(sizes, strides, contiguous_strides(sizes), strict=True):
@@ -97,9 +99,11 @@ class Recording:
         constants: Constants,
         arena: Arena,
         keeps_aliases: bool = False,
+        skip_padding: bool = False,
     ) -> None:
         """Make the call, and undo it. `root` leads to all that it may read. `expected` then holds its new tensors."""
         program.load()
+        self._skip_padding = skip_padding
         args, kwargs, arguments = call
         trace, graph = Trace(), Graph()
         self._state, self._weights, inputs = State(root), Weights(constants), _Inputs(trace, graph, arguments)
@@ -171,7 +175,7 @@ class Recording:
             outputs.append(node)
             places.append(node.graph.input(name, node.shape, node.dtype, strides))
         self._recipe = Recipe().with_path(trace, words or [0])
-        self.executable = Executable(trace, outputs, arena, places=places)
+        self.executable = compiled(trace, outputs, arena, places, self._skip_padding)
         names = [*self._tensors, *self._weights.live, *(("result", index) for index in range(len(nodes)))]
         positions = {name: position for position, name in enumerate(names)}
         self._order = [positions[node.attrs["name"]] for node in self.executable.inputs]

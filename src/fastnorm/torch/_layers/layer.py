@@ -66,6 +66,10 @@ class Learned:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
+    @staticmethod
+    def forget(module: nn.Module) -> None:
+        module.__dict__.pop("_fastnorm_learned", None)
+
     @classmethod
     def of(cls, module: nn.Module) -> Self:
         learned = module.__dict__.get("_fastnorm_learned")

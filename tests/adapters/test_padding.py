@@ -1,0 +1,136 @@
+"""Hidden positions are skipped wherever no result depends on them, and are zeros where the user gives them up."""
+
+import io
+
+import pytest
+from torch_cases import randomised
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+ft = pytest.importorskip("fastnorm.torch")
+nn, F, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+
+CLOSE = {"rtol": 1e-3, "atol": 2e-4}
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+MASKS = {
+    "right": [[1] * 9, [1] * 4 + [0] * 5, [1] + [0] * 8],
+    "left": [[0, 0] + [1] * 7, [0] * 8 + [1], [1] * 9],
+    "scattered": [[1, 0] * 4 + [1], [1, 1, 0] * 3, [1] + [0] * 7 + [1]],
+    "longer than a block of queries": [[1] * 150, [1] * 70 + [0] * 80],
+    "none": [[1] * 5] * 4,
+    "a whole sequence": [[1] * 5 + [0], [0] * 6],
+}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def built(name, **options):
+    kind = getattr(transformers, name)
+    return randomised(kind(kind.config_class(**SIZES, intermediate_size=64, initializer_range=0.3, **options))).eval()
+
+
+def batch(name):
+    mask = torch.tensor(MASKS[name])
+    return torch.randint(3, 50, mask.shape), mask
+
+
+def is_skipped(fast):
+    return "padding: skipped" in ft.report(fast) and "wherever" not in ft.report(fast)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "MPNetModel", "LlamaModel"])
+def test_hidden_positions_are_zeros_only_on_request(name):
+    model = built(name)
+    usual, skipping = ft.optimize(model), ft.optimize(model, skip_padding=True)
+    for kind in [*MASKS][:-1]:
+        ids, mask = batch(kind)
+        expected, y = model(ids, mask), skipping(ids, mask)
+        assert_close(usual(ids, mask)[0], expected[0], **CLOSE)
+        assert_close(y[0], expected[0] * mask[..., None], **CLOSE)
+        assert not y[0][mask == 0].any()
+        assert_close(y.get("pooler_output"), expected.get("pooler_output"), **CLOSE)
+        if kind == "right":
+            assert is_skipped(skipping)
+            assert "skip_padding=True" in ft.report(usual)
+
+
+@pytest.mark.parametrize("name", ["BertForSequenceClassification", "LlamaForSequenceClassification"])
+def test_a_classifier_skips_by_itself_unless_it_reads_a_hidden_position(name):
+    model = built(name, use_cache=False)
+    fast = ft.optimize(model)
+    for kind in MASKS:
+        ids, mask = batch(kind)
+        assert_close(fast(ids * mask, mask).logits, model(ids * mask, mask).logits, **CLOSE)
+        if kind in ("right", "left"):
+            assert is_skipped(fast) == (kind == "right" or "Llama" in name)
+
+
+class Pooled(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.layer, self.conv, self.pool = (
+            nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+            nn.Conv1d(8, 8, 3),
+            pool,
+        )
+
+    def forward(self, x, mask):
+        return self.pool(self, self.layer(x, src_key_padding_mask=mask == 0), mask[..., None])
+
+
+@pytest.mark.parametrize(
+    ("pool", "skips"),
+    [
+        (lambda self, y, mask: F.normalize((y * mask).sum(1) / mask.sum(1)), True),
+        (lambda self, y, mask: y.masked_fill(mask == 0, -1e9).amax(1), True),
+        (lambda self, y, mask: y.mean(1), False),
+        (lambda self, y, mask: (self.conv(F.pad(y.mT, (1, 1))).mT * mask).sum(1), False),
+        (lambda self, y, mask: ((y + y.mean(1, keepdim=True)) * mask).sum(1), False),
+    ],
+)
+def test_what_reads_across_positions(pool, skips):
+    model, mask = randomised(Pooled(pool)).eval(), torch.tensor(MASKS["scattered"])
+    fast, x = ft.optimize(model), torch.randn(3, 9, 8)
+    assert_close(fast(x, mask), model(x, mask), **CLOSE)
+    assert is_skipped(fast) == skips
+
+
+def test_a_quantised_sentence_does_not_depend_on_its_batch_and_another_mask_plans_nothing(monkeypatch):
+    fast = ft.optimize(built("BertModel"), quantize="int8", skip_padding=True)
+    ids, mask = batch("scattered")
+    y = fast(ids, mask)[0]
+    monkeypatch.setattr("fastnorm._graph.executable.Executable._plan", None)
+    mask[1] = mask[1].roll(3)
+    ids[1] = 7
+    mask[1, 0], mask[1, 1], mask[1, 2] = 1, 0, 1
+    assert torch.equal(fast(ids, mask)[0][::2], y[::2])
+    assert is_skipped(fast)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_file():
+    session = pytest.importorskip("fastnorm.onnx").InferenceSession
+
+    class Hidden(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bert = built("BertModel")
+
+        def forward(self, ids, mask):
+            return self.bert(ids, mask)[0]
+
+    model, file, axes = Hidden().eval(), io.BytesIO(), {0: "batch", 1: "length"}
+    torch.onnx.export(
+        model, batch("right"), file, input_names=["ids", "mask"], dynamic_axes={"ids": axes, "mask": axes}, dynamo=False
+    )
+    skipping = session(file.getvalue(), skip_padding=True)
+    for kind in [*MASKS][:-1]:
+        ids, mask = batch(kind)
+        (y,) = skipping.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})
+        assert_close(torch.from_numpy(y), model(ids, mask) * mask[..., None], **CLOSE)
+    assert "padding: skipped\n" in skipping.report()
