@@ -42,12 +42,14 @@ from fastnorm._ops.softmax.api import softmax, softmax_backward
 from fastnorm._ops.warmup import warmup
 from fastnorm._runtime.config import VERSION as _VERSION
 from fastnorm._runtime.config import show_config
+from fastnorm._runtime.profile import Profile, profile
 from fastnorm._runtime.threads import get_num_threads, num_threads, set_num_threads
 
 __version__ = _VERSION
 __all__ = [
     "PackedFilter",
     "PackedWeight",
+    "Profile",
     "add_layer_norm",
     "add_layer_norm_backward",
     "add_rms_norm",
@@ -99,6 +101,7 @@ __all__ = [
     "pack_mask",
     "pack_quantized",
     "pack_weight",
+    "profile",
     "rms_norm",
     "rms_norm_backward",
     "rope",

@@ -17,6 +17,8 @@ NOT_OPERATIONS = {
     "set_num_threads",
     "show_config",
     "warmup",
+    "profile",
+    "Profile",
 }
 
 

@@ -24,6 +24,7 @@ class Constant:
         self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
         self.sources: Sequence[Constant] = ()  # of which it is only a rearrangement
         self.packed: Any = None  # a `PackedWeight` that a front end already has of it
+        self.packed_bytes = 0  # of the form that a product reads
         self.quantize: str | None = None  # the format in which a product is to pack it
         self._make, self._depth = make, 0
         self._undo: Callable[[np.ndarray], Sequence[np.ndarray]] | None = None

@@ -14,14 +14,16 @@ from fastnorm._graph.lower_moves import MOVES, VIEWS
 from fastnorm._graph.memory import Arena, GraphPlan
 from fastnorm._graph.placement import Placement, leading_order
 from fastnorm._graph.rules.passes import optimise
+from fastnorm._graph.work import work_of
 from fastnorm._ops.common.fault import CODE, CULPRIT, STATUS_WORDS
 from fastnorm._ops.fused.plan import run_fused
 from fastnorm._plan.operand import Operand, contiguous_strides
 from fastnorm._plan.operation import as_program
 from fastnorm._plan.recipes import Programs, Recipe
 from fastnorm._plan.size import Trace
-from fastnorm._runtime import program
+from fastnorm._runtime import observing, program
 from fastnorm._runtime.jit import planning_lock
+from fastnorm._runtime.observing import Work
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, built_ins
 from fastnorm._runtime.threads import Team
 from fastnorm._simd.element import ELEMENTS
@@ -112,10 +114,27 @@ class Executable:
     def run(self, code: bytes, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         """The arrays are those of `inputs`."""
         status = np.zeros(STATUS_WORDS, np.int64)
-        results = self._arena.run(code, (status, *arrays))
+        results = (self._observed if observing.listeners else self._arena.run)(code, (status, *arrays))
         if status[CODE]:
             raise FaultError(self._suspects[status[CODE] - 1], int(status[CULPRIT]))
         return results
+
+    def _observed(self, code: bytes, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        def work(origin: int) -> Work:
+            is_node = origin < len(self.nodes)
+            return (
+                work_of(self.nodes[origin], self.chains.get(self.nodes[origin])) if is_node else Work("copy", "", 0, 0)
+            )
+
+        with planning_lock:
+            keys: list[Any] = [key for key, own in self._programs.copy().items() if own is code]
+            for description, _ in keys:
+                self.resume(description)
+            observing.this_thread.works = [work(origin) for origin in range(len(self.nodes) + 1)].__getitem__
+        try:
+            return self._arena.run(code, arrays)
+        finally:
+            observing.this_thread.works = None
 
     def _plan(self, description: Description, team: Team) -> bytes:
         with planning_lock:
@@ -138,7 +157,7 @@ class Executable:
         ]
         at = Placement(plan, self.nodes, results, self._suspects)
         at.values |= given
-        for node in self.nodes:
+        for plan.origin, node in enumerate(self.nodes):
             if node.op in VIEWS:
                 at.values[node] = VIEWS[node.op](at, node)
             elif node.op == "input" or (node.op in ELEMENTWISE and node not in self.chains):
@@ -149,6 +168,7 @@ class Executable:
                 chain = self.chains.get(node)
                 at.values[node] = _lower_chain(at, node, chain) if chain else _KERNELS[node.op](at, node)
                 plan.finish_node()
+        plan.origin = len(self.nodes)
         for node, result in results:
             if result.size and not at.is_at(node, result):
                 at.move(at[node], result)

@@ -77,7 +77,7 @@ class Node:
 
     def replace(self, inputs: Sequence[Node | None] | None = None, **attrs: Any) -> Node:
         """A node of the same shape and type."""
-        given = self.inputs if inputs is None else tuple(inputs)
+        given, self.graph.label = self.inputs if inputs is None else tuple(inputs), self.label
         return self.graph.node(self.op, given, self.shape, self.dtype, **self.attrs | attrs)
 
     @property

@@ -45,7 +45,9 @@ def packed_weight(weight: Constant) -> PackedWeight:
         weight.surrender(lambda: packed.unpack().astype(weight.dtype, copy=False))
         return packed
 
-    return weight.packed or weight.form("panels", pack)
+    packed: PackedWeight = weight.packed or weight.form("panels", pack)
+    weight.packed_bytes = packed.nbytes
+    return packed
 
 
 def packed_integers(weight: Constant, zero: Constant) -> IntegerWeight:

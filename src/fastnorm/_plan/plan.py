@@ -48,6 +48,7 @@ class Plan:
     def __init__(self, arrays: int, team: Team) -> None:
         self.threads, self._team = team.threads, team
         self.deferred: list[Callable[[], None]] = []  # planned after all else
+        self.origin = 0  # of the next launches
         self.in_place: set[tuple[int, int]] = set()
         self.outs_are_disjoint = False  # known, so their extents may interleave
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
@@ -101,7 +102,7 @@ class Plan:
         team = 1 if self._team.is_rehearsal else smaller(team, ceil_div(units, grain))  # no stretch is empty
         words = [0] * JOB
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
-        words[:JOB] = Launch(kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words))
+        words[:JOB] = Launch(kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words), self.origin)
         self._launches.append(words)
         self._scratch_bytes = larger(self._scratch_bytes, team * scratch)
 

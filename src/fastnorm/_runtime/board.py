@@ -33,9 +33,10 @@ class Launch(NamedTuple):
     cycles: int
     scratch_bytes: int
     words: int  # with the job's
+    origin: int  # the node of a graph, for a profile
 
 
-KERNEL, UNITS, GRAIN, THREADS, CYCLES, SCRATCH_BYTES, LAUNCH_WORDS, JOB = range(len(Launch._fields) + 1)
+KERNEL, UNITS, GRAIN, THREADS, CYCLES, SCRATCH_BYTES, LAUNCH_WORDS, ORIGIN, JOB = range(len(Launch._fields) + 1)
 
 
 # The board's first record. The second has the bits, and one for each stretch follows.

@@ -120,7 +120,7 @@ def _result(known: int, constructor: int, at: int, arrays: int, bases: int) -> i
 
 
 def _execute(known: int, arguments: int, count: int) -> int:
-    """execute(program, workspace, arrays): the results.
+    """execute(program, workspace, arrays[, observer]): the results. The observer is called after each launch.
 
     Or, with nothing written: False if a guard fails, and True if the workspace is too small.
     """
@@ -158,9 +158,12 @@ def _execute(known: int, arguments: int, count: int) -> int:
             returned = result
         at += (_SIZES + 2 * words(at)[_NDIM]) * WORD
 
+    observer = objects.as_integer(words(arguments)[3]) if count > 3 else 0
     thread_state = objects.release_gil()
     for _ in range(header[LAUNCHES]):
         launch(header[POOL], header[OPENMP], board, at, bases, shared + header[SHARED_BYTES])
+        if observer:
+            call(observer, at)
         at += words(at)[LAUNCH_WORDS] * WORD
         if words(words(bases)[header[STATUS]])[0]:
             break

@@ -1,9 +1,12 @@
 """Whether some of Python's objects still hold the very things that they held, at a few nanoseconds for each."""
 
+import ctypes
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numba import types
 
 from fastnorm._runtime import objects
@@ -83,3 +86,33 @@ def checker() -> Callable[..., Any]:
     - A contiguous array, and its bytes.
     """
     return objects.built_in(_unchanged)
+
+
+def _are_same(known: int, arguments: int, count: int) -> int:
+    pairs, differs = words(field(words(arguments)[0], objects.DATA)), 0
+    for index in range(field(field(words(arguments)[0], objects.SHAPE), 0)):
+        differs |= words(pairs[2 * index])[0] ^ pairs[2 * index + 1]
+    return int(objects.new_bool(int(differs == 0)))
+
+
+@functools.cache
+def _comparer() -> Callable[..., Any]:
+    return objects.built_in(_are_same)
+
+
+class Untouched:
+    """A quick proof that nothing has written to some dicts, nor to the words at these offsets in some objects.
+
+    Between two steps of a model the caches are cold, and these loads do not wait for each other. Python keeps a version
+    in each dict only until 3.12: later, this proves nothing.
+    """
+
+    def __init__(
+        self, dicts: Sequence[dict[Any, Any]], things: Sequence[Any] = (), offsets: Sequence[int] = ()
+    ) -> None:
+        places = [id(table) + _LENGTH + WORD for table in dicts] + [id(x) + at for x in things for at in offsets]
+        self._alive, self._are_same = (dicts, things), _comparer()
+        self._pairs = np.array([(at, ctypes.c_ssize_t.from_address(at).value) for at in places], np.intp)
+
+    def __bool__(self) -> bool:
+        return sys.version_info < (3, 13) and self._are_same(self._pairs)

@@ -106,6 +106,11 @@ class Store:
     def table(self) -> np.ndarray | None:
         return self._known if self._has_table else None
 
+    @property
+    def is_lent(self) -> bool:
+        """Whether its values may change without any of its attributes changing."""
+        return self._memory is not None
+
     def read(self) -> Tensor:
         """The values, for one use that neither changes them nor keeps them."""
         with planning_lock:

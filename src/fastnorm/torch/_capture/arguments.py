@@ -2,6 +2,8 @@
 
 import collections
 import enum
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +33,21 @@ def _has_plain_state(thing: Any) -> bool:
 
 
 _plain_kinds: dict[type, bool] = {}
+
+
+class _Form:
+    """Of the attributes of some layers, end to end. Its identity is part of a key."""
+
+    def __init__(self, names: Sequence[Sequence[str]], kinds: Sequence[type]) -> None:
+        self.is_tensor, self.is_leaf = [kind is Tensor for kind in kinds], [kind in (Tensor, int) for kind in kinds]
+        self.is_atom, self.tensors = [not each for each in self.is_leaf], sum(self.is_tensor)
+        leaves = [*itertools.compress(((at, name) for at, own in enumerate(names) for name in own), self.is_leaf)]
+        self.layers, self.names = [at for at, _ in leaves], [name for _, name in leaves]
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of_layers(classes: tuple[type, ...], names: tuple[Any, ...], kinds: tuple[type, ...]) -> _Form | None:
+    return _Form(names, kinds) if set(kinds) <= {Tensor, *_ATOMS} else None
 
 
 class Arguments:
@@ -74,7 +91,7 @@ class Arguments:
             self.key.append(len(thing))
             if kind is list:
                 self._hold(thing)
-            return self._add(thing, depth)
+            return None if self._add_layers(thing) else self._add(thing, depth)
         self._hold(thing)
         if isinstance(thing, dict):
             self.key.append(tuple(thing))
@@ -83,6 +100,29 @@ class Arguments:
             self.key.append(tuple(own := vars(thing)))
             self._add(own.values(), depth, cache=own if kind.__module__ == _CACHES else None)
         return None
+
+    def _add_layers(self, layers: Any) -> bool:
+        """The same for all of a cache's layers at once, if they hold only atoms and tensors of their own."""
+        classes = tuple(map(type, layers))
+        if not layers or any(kind.__module__ != _CACHES for kind in set(classes)):
+            return False
+        tables: list[Any] = [*map(vars, layers)]
+        values = [*itertools.chain.from_iterable(map(dict.values, tables))]
+        form = _form_of_layers(classes, tuple(map(tuple, tables)), tuple(map(type, values)))
+        if form is None:
+            return False
+        own = {*map(id, layers), *map(id, itertools.compress(values, form.is_tensor))}
+        if len(own) != len(layers) + form.tensors or not own.isdisjoint(self._places):
+            return False
+        self._places |= zip(
+            map(id, itertools.chain(layers, itertools.compress(values, form.is_tensor))),
+            itertools.count(-len(self._places) - len(own)),
+        )
+        self.key += form, *itertools.compress(values, form.is_atom)
+        self.cached += zip(map(tables.__getitem__, form.layers), form.names, itertools.count(len(self.leaves)))
+        self.leaves += itertools.compress(values, form.is_leaf)
+        self.holders += layers
+        return True
 
     def _hold(self, thing: Any) -> None:
         self._places[id(thing)] = len(self.key)

@@ -5,9 +5,11 @@ A tensor may grow into the spare room of its memory only if nothing else can see
 
 import functools
 import math
+import operator
 import sys
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +19,17 @@ from fastnorm._graph.ir import Node
 from fastnorm._graph.moves import with_size
 from fastnorm._graph.sizes import key_of
 from fastnorm._plan.operand import Shape, contiguous_strides
+from fastnorm._plan.size import choose, larger
 from fastnorm.torch._bridge.host import arrays
 
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+_tensor_users = Tensor._use_count  # type: ignore[attr-defined]
 _storage_users = torch._C._storage_Use_Count
-_OWN_REFERENCES = 4  # the cache's, the list of leaves, the array on it, and the argument that counts them
+_address = operator.attrgetter("_cdata")
+# Python's references to a tensor: the cache's, two lists', its array's and the counter's own. Then PyTorch's, and
+# those to its storage, of which one is the object that is asked. Then whether it has room, in a block of ours.
+_ALONE = 5, 1, 2, True, True
+_blocks: dict[int, Shape] = {}  # the strides of the storages that were made here, which no array or file shares
 _LEAST_ROOM = 64  # positions
 
 
@@ -47,30 +55,31 @@ def growth_of(result: Node, candidates: Sequence[int]) -> Growth | None:
     return Growth(whole.inputs[0].attrs["name"], whole, axis, dropped) if axis else None
 
 
-@functools.lru_cache(maxsize=64)
-def _capacity(others: Shape, strides: Shape, axis: int) -> tuple[int, int]:
-    """The positions and the elements of the block whose strides these are, or zeros."""
-    shape = (*others[:axis], strides[axis - 1] // max(strides[axis], 1), *others[axis:])
-    return (shape[axis], math.prod(shape)) if contiguous_strides(shape) == strides and all(shape) else (0, 0)
+def spare_elements(whole: Node, axis: int) -> int:
+    """After those of `whole`, if the given tensor's strides are those of a block that it starts; else negative."""
+    strides = whole.inputs[0].attrs["strides"]
+    positions = strides[axis - 1] // larger(strides[axis], 1)
+    usual = contiguous_strides(with_size(whole.shape, axis, positions))
+    fits = functools.reduce(operator.and_, map(operator.eq, usual, strides), whole.size > 0)
+    return choose(fits, (positions - whole.shape[axis]) * strides[axis], -1)
 
 
-def has_room(leaves: list[Any], leaf: int, axis: int, shape: Shape) -> bool:
-    if sys.getrefcount(leaves[leaf]) > _OWN_REFERENCES:
-        return False
-    tensor = leaves[leaf]
-    strides, storage = tensor.stride(), tensor.untyped_storage()
-    positions, elements = _capacity(shape[:axis] + shape[axis + 1 :], strides, axis)
-    fits = positions and tensor.storage_offset() + shape[axis] * strides[axis] <= strides[axis - 1]
-    is_alone = tensor._use_count() == 1 and _storage_users(storage._cdata) == 2
-    return bool(fits and is_alone and getattr(storage, "_is_a_cache", None) == (storage._cdata, elements))
+def cramped(tensors: Sequence[Tensor], spares: Sequence[int]) -> list[int]:
+    """Which of them must move. `spares` holds the elements that each has to spare if it starts its block."""
+    storages = [*map(Tensor.untyped_storage, tensors)]
+    # By `map`, since each step of decoding passes through here for every layer.
+    users = map(sys.getrefcount, tensors), map(_tensor_users, tensors), map(_storage_users, map(_address, storages))
+    has_room = map(operator.le, map(Tensor.storage_offset, tensors), spares)
+    is_ours = map(operator.eq, map(_blocks.get, map(id, storages)), map(Tensor.stride, tensors))
+    return [at for at, facts in enumerate(zip(*users, has_room, is_ours, strict=True)) if facts != _ALONE]
 
 
 def with_room(tensor: Tensor, axis: int, shape: Shape) -> Tensor:
     """A copy. The spare room holds zeros, since saving a tensor writes all its memory."""
     room = with_size(shape, axis, shape[axis] + max(_LEAST_ROOM, shape[axis] // 2))
     block = torch.from_numpy(np.zeros(math.prod(room) * tensor.itemsize, np.uint8)).view(tensor.dtype)
-    storage: Any = block.untyped_storage()
-    storage._is_a_cache = storage._cdata, block.numel()  # so no array, file or other process shares it
+    _blocks[key := id(block.untyped_storage())] = contiguous_strides(room)
+    weakref.finalize(block.untyped_storage(), _blocks.pop, key)
     copy: Tensor = reinterpret(block, tensor.shape, contiguous_strides(room), 0)
     np.copyto(*arrays.of(copy, tensor))
     return copy

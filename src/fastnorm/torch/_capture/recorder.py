@@ -1,13 +1,14 @@
 """The recorder: it runs each of PyTorch's functions for real, and builds the same value in the IR."""
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -68,6 +69,7 @@ class Recorder(TorchFunctionMode):
         self.checks: list[Node] = []  # each stops the program if a value is not what Python saw
         self.draws: list[Callable[[], Any]] = []  # of random numbers that nothing reads
         self.batch_norms = 0
+        self.names: dict[int, str] = {}  # of the modules, for a profile
         self._outside: dict[int, Value] = {}
         self._made: Any = WeakIdKeyDictionary()
 
@@ -81,6 +83,11 @@ class Recorder(TorchFunctionMode):
             found = self._outside[id(tensor)] = Value(node or self.weights.node(self.graph, tensor))
             found.is_outside = True
         return found
+
+    def _layer(self) -> str:
+        """The name of the innermost module that is being called."""
+        calls = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is nn.Module._call_impl.__code__)
+        return next((self.names.get(id(frame.f_locals["self"]), "") for frame in calls), "")
 
     def _symbolic(self, thing: Any) -> Any:
         if isinstance(thing, Tensor):
@@ -163,7 +170,7 @@ class Recorder(TorchFunctionMode):
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise RefusalError(f"this form of it is not native ({type(error).__name__}: {error})") from error
 
-        self.graph.label = own
+        self.graph.label = f"{self._layer()}: {own}".removeprefix(": ")
         nodes = translate()
         call.forget_tensors()
         if writes:

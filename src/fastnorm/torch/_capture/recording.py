@@ -23,7 +23,7 @@ from fastnorm._runtime.threads import current_team
 from fastnorm.torch._bridge.host import arrays, empty_strided, on_torch_threads
 from fastnorm.torch._bridge.routes import recording
 from fastnorm.torch._capture.arguments import Arguments, Outcome, Snapshot
-from fastnorm.torch._capture.growing import growth_of, has_room, reinterpret, with_room
+from fastnorm.torch._capture.growing import cramped, growth_of, reinterpret, spare_elements, with_room
 from fastnorm.torch._capture.provenance import StopRecording, Witness
 from fastnorm.torch._capture.recorder import Recorder
 from fastnorm.torch._capture.sizes import Int
@@ -108,6 +108,7 @@ class Recording:
         trace, graph = Trace(), Graph()
         self._state, self._weights, inputs = State(root), Weights(constants), _Inputs(trace, graph, arguments)
         recorder = Recorder(graph, self._weights, inputs.node, self._state.found)
+        recorder.names = {id(each): name for name, each in root.named_modules()} if isinstance(root, nn.Module) else {}
         witness, given, random_state = Witness(self._state.modules), Snapshot(arguments.holders), torch.get_rng_state()
         try:
             for cache, name, leaf in arguments.cached:
@@ -159,6 +160,7 @@ class Recording:
         outputs, places = list(checks), list[Node | None]([None] * len(checks))
         self._results: list[tuple[Any, Any, Any]] = []
         self._growths: list[tuple[int, int, slice]] = []
+        spares = []
         for index, (node, real) in enumerate(zip(nodes, self.expected, strict=True)):
             if node is None:
                 self._results.append((None, noted([real.size]).start, None))
@@ -166,6 +168,7 @@ class Recording:
             name: Any
             if growth := growth_of(node, growing):
                 growing.remove(growth.leaf)
+                spares.append(spare_elements(growth.whole, growth.axis))
                 self._growths.append((growth.leaf, growth.axis, noted(growth.whole.shape)))
                 self._results.append((growth.leaf, noted(node.shape), (growth.axis, noted([growth.dropped]).start)))
                 name, node, strides = growth.leaf, growth.whole, growth.whole.inputs[0].attrs["strides"]
@@ -174,6 +177,7 @@ class Recording:
                 self._results.append((real.dtype, noted(node.shape), noted(strides)))
             outputs.append(node)
             places.append(node.graph.input(name, node.shape, node.dtype, strides))
+        self._spares = noted(spares)
         self._recipe = Recipe().with_path(trace, words or [0])
         self.executable = compiled(trace, outputs, arena, places, self._skip_padding)
         names = [*self._tensors, *self._weights.live, *(("result", index) for index in range(len(nodes)))]
@@ -203,9 +207,9 @@ class Recording:
             return MISS
         if not (self._weights.hold() and self._state.holds()):
             return STALE
-        if cramped := [each for each in self._growths if not has_room(leaves, each[0], each[1], words[each[2]])]:
+        if self._growths and (moving := cramped([leaves[each[0]] for each in self._growths], words[self._spares])):
             leaves = list(leaves)
-            for leaf, axis, shape in cramped:
+            for leaf, axis, shape in map(self._growths.__getitem__, moving):
                 leaves[leaf] = with_room(leaves[leaf], axis, words[shape])
             views, description, words = self._measure(leaves)
         computed = []

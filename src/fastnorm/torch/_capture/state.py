@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastnorm._graph.ir import require
-from fastnorm._runtime.watching import checker
+from fastnorm._runtime.watching import Untouched, checker
 from fastnorm.torch._capture.provenance import is_hidden_code, is_library
 
 _UNREAD = {name for name in vars(nn.Module()) if name.endswith(("_hooks", "_set", "_kwargs", "_called"))}
@@ -39,9 +39,18 @@ class State:
     def seal(self, arrays: Iterable[tuple[Any, bytes]]) -> None:
         self._kept = tuple(map(_flat, (self._dicts, self._lists, self._entries.values(), self._instances, arrays)))
         self._unchanged = checker()
+        self._untouched: Untouched | None = None
 
     def holds(self) -> bool:
-        return bool(self._unchanged(*self._kept)) and all(now == before for now, before in self._sets)
+        dicts, lists, entries, instances, arrays = self._kept
+        if not self._untouched:
+            untouched = Untouched([*dicts[::2], *{id(table): table for table in entries[::3]}.values()])
+            if not self._unchanged(dicts, (), entries, (), ()):
+                return False
+            self._untouched = untouched
+        return bool(self._unchanged((), lists, (), instances, arrays)) and all(
+            now == before for now, before in self._sets
+        )
 
     def undo(self) -> None:
         """Put back what a stopped call has added to a list or a dict. A module's own tables change only by others."""

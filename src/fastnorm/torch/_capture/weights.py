@@ -1,6 +1,5 @@
 """A model's tensors as leaves of its graphs, and the guard that follows them through any change."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,13 @@ from torch import Tensor
 from fastnorm._graph import moves
 from fastnorm._graph.constant import Constant
 from fastnorm._graph.ir import Graph, Node, RefusalError, require
+from fastnorm._runtime.objects import TYPE
+from fastnorm._runtime.watching import Untouched
 from fastnorm.torch._bridge.host import DTYPES, arrays
 from fastnorm.torch._bridge.packed import PackedTensor
 from fastnorm.torch._bridge.store import MatrixStore, Store
 
+_CLASS_AND_TENSOR = TYPE, object.__basicsize__  # the words of a tensor's object that `swap_tensors` changes
 _COMPARED_BYTES = 32 << 10  # a tensor up to this size is a constant, whose bytes each call compares
 
 
@@ -99,24 +101,35 @@ class Weights:
         return graph.input(name, array.shape, array.dtype, element_strides(array))
 
     def seal(self) -> None:
-        self._all: Sequence[Tensor] = *self._packed, *self._plain
-        sizes, strides = [list(x.shape) for x in self._all], [list(x.stride()) for x in self._all]
-        guards: Any = torch._C._dynamo.guards
-        self._forms = guards.TensorGuards(*self._all, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        self._now = self._observed()
+        self._plain_guard, self._packed_guard = _guard_of_forms(self._plain), _guard_of_forms(self._packed)
+        self._addresses, self._packings = self._plain_state(), self._packed_state()
+        self._untouched: Untouched | None = None
 
-    def _observed(self) -> list[Any]:
-        stores = [*map(_store, self._packed)]
-        return [
-            stores,
-            [*map(Store.packed, stores)],
-            [*map(Tensor.data_ptr, self._plain)],
-            [*map(_version, self._frozen)],
-        ]
+    def _plain_state(self) -> list[int]:
+        return [*map(Tensor.data_ptr, self._plain), *(each._version for each in self._frozen)]
+
+    def _packed_state(self) -> list[Any]:
+        return [(each.store, each.store.packed()) for each in self._packed]
+
+    def _packed_hold(self) -> bool:
+        if self._untouched and not torch.is_grad_enabled():
+            return True
+        if not self._packed_guard.check(*self._packed):
+            return False
+        if not self._untouched:
+            stores = [each.store for each in self._packed]
+            untouched = Untouched([each.__dict__ for each in (*self._packed, *stores)], self._packed, _CLASS_AND_TENSOR)
+            if self._packed_state() != self._packings:
+                return False
+            self._untouched = None if any(store.is_lent for store in stores) else untouched
+        return True
 
     def hold(self) -> bool:
         """To be asked before the `compared` arrays are read, whose memory may have been resized."""
-        return bool(self._forms.check(*self._all)) and self._observed() == self._now
+        return self._plain_guard.check(*self._plain) and self._plain_state() == self._addresses and self._packed_hold()
 
 
-_store, _version = operator.attrgetter("store"), operator.attrgetter("_version")
+def _guard_of_forms(tensors: Sequence[Tensor]) -> Any:
+    guards: Any = torch._C._dynamo.guards
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
