@@ -79,6 +79,14 @@ def linear(x: Node, weight: Node, bias: Node | None = None) -> Node:
     return x.graph.node("linear", (x, weight, bias, None), _product_shape(x, weight, bias), x.dtype, activation=None)
 
 
+def grouped_linear(x: Node, stack: Node, ends: Node) -> Node:
+    """Each group of rows times its own matrix of the stack, transposed. `ends` has the row after each group's last."""
+    require(stack.constant and stack.constant.packed, "its weights are not packed")
+    if stack.ndim != 3 or x.shape[1:] != stack.shape[2:] or ends.shape != stack.shape[:1]:
+        raise ValueError(f"the shapes {x.shape} and {ends.shape} do not fit a stack of shape {stack.shape}")
+    return x.graph.node("grouped_linear", (x, stack, ends.cast(INT64)), (x.shape[0], stack.shape[1]), x.dtype)
+
+
 def integer_linear(x: Node, x_zero: Node, weight: Node, zero: Node) -> Node:
     """(x - x_zero) @ (weight - zero).T of bytes, exactly. The weight and its zeros are constants.
 

@@ -11,9 +11,11 @@ from fastnorm._ops.common.copy_plan import zero
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, MissingLayoutError
 from fastnorm._ops.conv.packed_filter import MOST_LAYOUTS
 from fastnorm._ops.conv.plan import Packed, plan_conv
+from fastnorm._ops.gemm.grouped_plan import plan_grouped_linear
 from fastnorm._ops.gemm.integer import plan as integer
 from fastnorm._ops.gemm.linear_plan import plan_linear, plan_quantized_linear
 from fastnorm._ops.gemm.matmul_plan import plan_matmul
+from fastnorm._ops.gemm.packed_weight import parts_of
 from fastnorm._ops.norm.channel_plan import plan_channel_norm
 from fastnorm._ops.norm.plan import plan_norm
 from fastnorm._ops.pool.plan import plan_pool
@@ -33,6 +35,13 @@ def _linear(at: Placement, node: Node) -> Operand:
     if packed._layout:
         return plan_quantized_linear(at.plan, at[x], panels, *rest, layout=packed._layout, activation=activation)
     return plan_linear(at.plan, at[x], panels, *rest, packed_features=packed.shape[0], activation=activation)
+
+
+def _grouped_linear(at: Placement, node: Node) -> Operand:
+    x, stack, ends = node.inputs
+    (panels,), layout = parts_of(stack.constant.packed)
+    arrays = at[x], at.plan.fixed(panels), at.contiguous(at[ends]), at.new(node)
+    return plan_grouped_linear(at.plan, *arrays, layout=layout)
 
 
 def _integer_linear(at: Placement, node: Node) -> Operand:
@@ -172,6 +181,7 @@ def _running(at: Placement, node: Node) -> Operand:
 
 LAYERS: dict[str, Callable[[Placement, Node], Operand]] = {
     "linear": _linear,
+    "grouped_linear": _grouped_linear,
     "integer_linear": _integer_linear,
     "byte_range": _byte_range,
     "bytes": _bytes,

@@ -6,6 +6,8 @@ import numpy as np
 
 from fastnorm._graph.ir import Node
 from fastnorm._graph.placement import Placement, leading_order, order_of, part_of, reshaped
+from fastnorm._ops.gemm.lookup_plan import rows
+from fastnorm._ops.gemm.packed_weight import parts_of
 from fastnorm._ops.index import plan as index
 from fastnorm._plan.operand import Operand
 from fastnorm._simd.element import INDEX, INT32
@@ -63,8 +65,17 @@ def _indices(at: Placement, indices: Sequence[Node], shape: Sequence[int]) -> li
     return [at[each].broadcast_to(tuple(shape)) for each in indices]
 
 
+def _packed_rows(at: Placement, node: Node) -> Operand:
+    table, indices = node.inputs
+    (arrays, layout), out = parts_of(table.constant.packed), at.new(node)
+    rows(at.plan, [*map(at.plan.fixed, arrays)], layout, at[indices], out, at.fault(node), node.attrs["wraps"])
+    return out
+
+
 def _gather(at: Placement, node: Node) -> Operand:
-    x, indices = at[node.inputs[0]], node.inputs[1:]
+    x, indices, table = at[node.inputs[0]], node.inputs[1:], node.inputs[0].constant
+    if table and table.packed and (x.ndim, len(indices)) == (2, 1):
+        return _packed_rows(at, node)
     picked, order = node.ndim - x.ndim + len(indices), list[int]()
     for axis in order_of(x):  # the picked axes lie where the first of those that they replace does
         order += range(picked) if axis == 0 else [axis - len(indices) + picked] * (axis >= len(indices))

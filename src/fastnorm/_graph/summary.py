@@ -8,7 +8,7 @@ from fastnorm._graph.ir import Node
 
 
 def _format(node: Node) -> str | None:
-    if node.op != "linear":
+    if node.op not in ("linear", "grouped_linear"):
         return {"integer_linear": "the file's bytes", "block_linear": "the file's blocks"}.get(node.op)
     weight = node.inputs[1].constant
     packed = weight and next((each.packed for each in (weight, *weight.sources) if each.packed), None)

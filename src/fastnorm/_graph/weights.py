@@ -3,25 +3,17 @@
 import numpy as np
 
 from fastnorm._graph.constant import Constant
+from fastnorm._graph.packed import packed_narrowly
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.common.stored import aligned_zeros
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, plan_layout
 from fastnorm._ops.gemm.integer.packed_integers import IntegerWeight, pack_integers
 from fastnorm._ops.gemm.packed_weight import PackedWeight, joined
 from fastnorm._plan.operation import operation
-from fastnorm._simd.element import BFLOAT16, FLOAT16, FLOAT32
+from fastnorm._simd.element import FLOAT32
 
 _lay_out = operation(plan_layout)
 _LEAST_NORMAL = 0x00800000  # the bits of a float32 that any copy keeps
-
-
-def narrowest(weight: np.ndarray) -> np.ndarray:
-    """Many checkpoints hold 16-bit values in float32, and those stream from memory twice as fast."""
-    for element in (BFLOAT16, FLOAT16) if weight.dtype == FLOAT32.dtype else ():
-        with np.errstate(all="ignore"):
-            if all(np.array_equal(narrow := part.astype(element.dtype), part) for part in (weight[:1], weight)):
-                return narrow
-    return weight
 
 
 def _is_joinable(part: Constant, first: Constant, whole: Constant) -> bool:
@@ -38,10 +30,10 @@ def packed_weight(weight: Constant) -> PackedWeight:
             and all(_is_joinable(part, parts[0], weight) for part in parts)
             and len(set(parts)) == len(parts)
         ):
-            return joined([part.packed for part in parts])
+            return joined([part.packed for part in parts], weight.shape[0])
         if weight.quantize:
             return PackedWeight(weight.array(), quantize=weight.quantize)
-        packed = PackedWeight(narrowest(weight.array()))
+        packed = packed_narrowly(weight.array())
         weight.surrender(lambda: packed.unpack().astype(weight.dtype, copy=False))
         return packed
 

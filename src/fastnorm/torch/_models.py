@@ -96,9 +96,10 @@ def optimize(model: _Model, *, quantize: Quantize = None, skip_padding: bool = F
     ----------
     model : torch.nn.Module
     quantize : str or mapping, optional
-        A format of `fastnorm.pack_weight` for the weights of linear layers; the layer that makes a vocabulary's logits
-        gets "q8_0". A mapping such as ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of
-        modules or weights. The first match wins, and a layer with none stays float.
+        A format of `fastnorm.pack_weight` for the weights of linear layers and experts. A vocabulary's table and the
+        layer that makes its logits get "q8_0", and a mixture's router stays float. A mapping such as
+        ``{"lm_head": None, "*": "q4_0"}`` chooses by `fnmatch` patterns on the names of modules or weights. The first
+        match wins, and a layer with none stays float.
     skip_padding : bool
         Do not compute the positions that the attention mask hides, and give zeros for them. Without it, they are
         skipped only where no result depends on them.

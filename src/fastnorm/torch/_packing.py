@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from fastnorm._graph.quantize import Quantize
 from fastnorm.torch._bridge.packed import PackedTensor, can_be_packed, packed_parameter
-from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, Store
+from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, StackStore, Store
 from fastnorm.torch._layers.convolutions import ConvLayer, ConvTransposeLayer
 from fastnorm.torch._layers.layer import names_in_forward
 from fastnorm.torch._layers.linear import Linear
 from fastnorm.torch._layers.standard import objection
 from fastnorm.torch._layers.transformer import MultiheadAttention
-from fastnorm.torch._quantization import Matrix, choose_formats
+from fastnorm.torch._quantization import Matrix, choose_formats, table_formats
 
 _MATRICES = "weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"
+_STACKS = "gate_up_proj", "up_proj", "down_proj"
 
 
 def _is_packable(weight: Any) -> bool:
@@ -35,9 +36,22 @@ def _matrix_names(module: nn.Module) -> Iterator[tuple[str, bool]]:
         yield from ((name, "addmm" in products) for name in own if len(own) == 1)  # a wrong guess only costs time
 
 
+def _runs_grouped(module: Any) -> bool:
+    """Whether it holds a `transformers` mixture's experts, and gives them to ``grouped_mm``."""
+    implementation = getattr(vars(module).get("config"), "_experts_implementation", None)
+    return "is_transposed" in vars(module) and implementation in ("auto", "grouped_mm")
+
+
 def matrices_of(module: nn.Module) -> list[Matrix]:
+    if _runs_grouped(module):
+        stacks = filter(_is_packable, map(module._parameters.get, _STACKS))
+        return [Matrix(each, vars(module)["is_transposed"]) for each in stacks if each is not None and each.dim() == 3]
     weights = ((operator.attrgetter(name)(module), is_transposed) for name, is_transposed in _matrix_names(module))
     return [Matrix(weight, flag) for weight, flag in weights if _is_packable(weight) and weight.dim() == 2]
+
+
+def _format_of(weight: Any) -> str | None:
+    return weight.store.format if type(weight) is PackedTensor else None
 
 
 def _values(weight: Tensor) -> Tensor:
@@ -50,9 +64,9 @@ def _become(weight: Tensor, store: Store, is_transposed: bool = False) -> Store:
     return store
 
 
-def give_matrix_a_store(matrix: Matrix, quantize: str | None, is_table: bool = False) -> Store:
-    values = _values(matrix.weight).t().data if matrix.is_transposed else _values(matrix.weight)
-    store = MatrixStore(Form.of(values), quantize=quantize).take(values, is_table)
+def give_matrix_a_store(matrix: Matrix, quantize: str | None) -> Store:
+    values = _values(matrix.weight).mT.data if matrix.is_transposed else _values(matrix.weight)
+    store = (MatrixStore if values.dim() == 2 else StackStore)(Form.of(values), quantize=quantize).take(values)
     return _become(matrix.weight, store, matrix.is_transposed)
 
 
@@ -62,21 +76,15 @@ def give_filter_a_store(layer: Any) -> Store | None:
     return _become(weight, FilterStore(Form.of(weight), None, layer.groups, layer.transposed).take(weight.data))
 
 
-def _read_otherwise(module: nn.Module, own: list[Matrix], matrices: dict[int, Matrix]) -> list[Any]:
-    """Its parameters that it would have to unpack at each call, as an embedding that is tied to a linear layer."""
-    served = {id(weight) for weight, is_transposed in own if is_transposed == matrices[id(weight)].is_transposed}
-    return [weight for weight in module.parameters(recurse=False) if id(weight) not in served]
-
-
 def pack_weights(model: nn.Module, quantize: Quantize) -> None:
     """In place. The standard layers must have been converted."""
-    uses = [(module, matrices_of(module)) for module in model.modules()]
-    matrices = {id(matrix.weight): matrix for _, own in uses for matrix in own}
-    tables = {id(weight) for module, own in uses for weight in _read_otherwise(module, own, matrices)}
-    for matrix, format in zip(matrices.values(), choose_formats(model, [*matrices.values()], quantize), strict=True):
-        weight: Any = matrix.weight
-        if type(weight) is not PackedTensor or weight.store.packed().quantize != format:
-            give_matrix_a_store(matrix, format, is_table=id(weight) in tables).packed()
+    products = {id(each.weight): each for module in model.modules() for each in matrices_of(module)}
+    for matrix, format in zip(products.values(), choose_formats(model, [*products.values()], quantize), strict=True):
+        if type(matrix.weight) is not PackedTensor or (quantize is not None and format != _format_of(matrix.weight)):
+            give_matrix_a_store(matrix, format).packed()
+    for weight, format in table_formats(model, quantize):
+        if id(weight) not in products and _is_packable(weight) and format != _format_of(weight):
+            give_matrix_a_store(Matrix(weight, False), format).packed()
     for layer in model.modules():
         is_convolution = isinstance(layer, (ConvLayer, ConvTransposeLayer)) and not objection(layer)
         if is_convolution and (store := give_filter_a_store(layer)):

@@ -8,17 +8,12 @@ from quantized_cases import FORMATS, SUPERBLOCKS, stored_superblocks
 from support import bf16, f16, f32, f64, normal
 
 import fastnorm as fn
-from fastnorm._ops.common.fault import CODE, CULPRIT, STATUS_WORDS, Fault
-from fastnorm._ops.gemm.lookup_plan import rows
+from fastnorm._ops.common.fault import CODE, CULPRIT, STATUS_WORDS
+from fastnorm._ops.gemm.lookup_plan import plan_rows
 from fastnorm._ops.gemm.packed_weight import parts_of
 from fastnorm._plan.operation import operation
-from fastnorm._plan.roles import Words
 
-
-@operation
-def rows_into(plan, panels: Words, indices: Words, out: Words, status: Words, *, layout, wraps):
-    rows(plan, [panels], layout, indices, out, Fault(status.data, 7), wraps)
-    return out
+rows_into = operation(plan_rows)
 
 
 def looked_up(weight, indices, dtype=f32, wraps=False):
@@ -26,7 +21,7 @@ def looked_up(weight, indices, dtype=f32, wraps=False):
     (arrays, layout), status = parts_of(weight), np.zeros(STATUS_WORDS, np.int64)
     out = fenced(np.zeros((*np.shape(indices), weight.shape[1]), dtype))
     rows_into((layout, wraps), fenced(*arrays), np.asarray(indices, np.int64), out, status)
-    return out, status[CULPRIT] if status[CODE] == 7 else None
+    return out, status[CULPRIT] if status[CODE] else None
 
 
 def check(weight, indices, dtype=f32, wraps=False):

@@ -1,5 +1,6 @@
 """Planning a linear layer with its bias, activation and residual."""
 
+import math
 from typing import Any
 
 from fastnorm._ops.common.copy_plan import contiguous, copy, dense, parameter, untransposed, zero
@@ -93,26 +94,10 @@ def plan_linear(
     return y
 
 
-def plan_quantized_linear(
-    plan: Plan,
-    x: Input,
-    panels: Words,
-    bias: OptionalInput,
-    residual: OptionalInput,
-    out: Output,
-    *,
-    layout: Layout,
-    activation: Any,
-) -> Operand:
-    code, (format, features, depth), block = activation_code(activation), layout, layout.block
-    if x.element is FLOAT64:
-        expected = f"float32, float16 or bfloat16 for a weight in {format}"
-        raise TypeError(f"x has type float64 or is converted to it, expected {expected}")
-    y = _result(plan, x, (features, depth), bias, residual, out)
-    if y.size == 0:
-        return y
-
-    rows, blocks = y.size // features, layout.superblocks * format.blocks
+def rounded_factors(plan: Plan, x: Operand, panels: Operand, layout: Layout) -> Factors:
+    """For the integer tile."""
+    (format, features, depth), block = layout, layout.block
+    rows, blocks = math.prod(x.shape[:-1]), layout.superblocks * format.blocks
     rounded = plan.temporary((rows, blocks, planned(block_words(block))), UINT32)
     job = Rounding(
         x=rows_of(untransposed(plan, x)),
@@ -128,7 +113,29 @@ def plan_quantized_linear(
     )
     plan.run(round_rows, job, rows, x.size // tuning.Quantized.ROUNDED_PER_CYCLE)
     left, right = rounded.transpose([0, 1]), panels.view((blocks, features), (0, 1))
-    factors = Factors(left, right, 0, panels.strides[0], Quantized(format, block))
+    return Factors(left, right, 0, panels.strides[0], Quantized(format, block))
+
+
+def plan_quantized_linear(
+    plan: Plan,
+    x: Input,
+    panels: Words,
+    bias: OptionalInput,
+    residual: OptionalInput,
+    out: Output,
+    *,
+    layout: Layout,
+    activation: Any,
+) -> Operand:
+    code, (format, features, depth) = activation_code(activation), layout
+    if x.element is FLOAT64:
+        expected = f"float32, float16 or bfloat16 for a weight in {format}"
+        raise TypeError(f"x has type float64 or is converted to it, expected {expected}")
+    y = _result(plan, x, (features, depth), bias, residual, out)
+    if y.size == 0:
+        return y
+
+    factors = rounded_factors(plan, x, panels, layout)
     products = y.size * depth // (FLOAT32.lanes * tuning.Quantized.PRODUCTS_PER_CYCLE)
     epilogue, cycles = epilogue_of(plan, y, bias, code, residual), products + memory_cycles(panels.nbytes + y.nbytes)
     multiply_blocks(plan, factors, dense(plan, y, residual), epilogue, cycles)

@@ -10,6 +10,7 @@ from fastnorm._ops.gemm.quantized.panels import Quantized
 from fastnorm._ops.index.plan import checked_offsets
 from fastnorm._plan.operand import Operand
 from fastnorm._plan.plan import Plan, memory_cycles
+from fastnorm._plan.roles import Words
 from fastnorm._simd.element import UINT32
 
 
@@ -38,3 +39,10 @@ def rows(
         )
         panel_bytes = panels.strides[0] * panels.element.size
         plan.run(look_up, job, indices.size, out.size + indices.size * memory_cycles(panel_bytes))
+
+
+def plan_rows(
+    plan: Plan, panels: Words, indices: Words, out: Words, status: Words, *, layout: Layout | int, wraps: bool
+) -> Operand:
+    rows(plan, [panels], layout, indices, out, Fault(status.data, 1), wraps)
+    return out

@@ -1,6 +1,6 @@
 """A linear layer's weight, copied once into the layout that the register tile reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -116,19 +116,20 @@ class PackedWeight:
         self._hold(layout.features, layout, layout.from_stored("this PackedWeight", blocks))
 
 
-def joined(parts: Sequence[PackedWeight]) -> PackedWeight:
-    """Weights of one kind and depth, each of whole panels, as one. They go on as views of it, so none is held twice."""
-    panels = aligned_zeros(
-        (sum(len(part._panels) for part in parts), *parts[0]._panels.shape[1:]), parts[0]._panels.dtype
-    )
-    features, first = sum(part._features for part in parts), 0
+def joined(parts: Iterable[PackedWeight], features: int) -> PackedWeight:
+    """Weights of one kind and depth, all but the last of whole panels, as one with so many features.
+
+    They go on as views of it, so none is held twice.
+    """
+    whole, done = object.__new__(PackedWeight), 0
     for part in parts:
-        own = panels[first : first + len(part._panels)]
-        own[...] = part._panels
-        part._hold(part._features, part._layout, own)
-        first += len(own)
-    whole = object.__new__(PackedWeight)
-    whole._hold(features, parts[0]._layout and parts[0]._layout._replace(features=features), panels)
+        own, layout = part._panels, part._layout
+        if not done:
+            panels = aligned_zeros((ceil_div(features, panel_width(FLOATS[part.dtype])), *own.shape[1:]), own.dtype)
+        panels[done : done + len(own)] = own
+        part._hold(part._features, layout, panels[done : done + len(own)])
+        done += len(own)
+    whole._hold(features, layout and layout._replace(features=features), panels)
     return whole
 
 

@@ -3,6 +3,8 @@
 No choice that changes the order of a sum depends on the threads. For a packed weight, none depends on the rows.
 """
 
+from typing import Any
+
 from fastnorm._ops.common.copy_plan import contiguous, zero
 from fastnorm._ops.common.epilogue import Epilogue
 from fastnorm._ops.common.matrices import View, panel_width
@@ -18,6 +20,7 @@ from fastnorm._plan.plan import Plan, memory_cycles, streams
 from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import target, tuning
 from fastnorm._simd.element import FLOAT64, Element
+from fastnorm._simd.function import Kernel
 from fastnorm._simd.value import ceil_div, round_up
 
 
@@ -130,6 +133,16 @@ def _multiply_shallow(plan: Plan, factors: Factors, out: Operand, cycles: int) -
 def multiply_blocks(
     plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, cycles: int, a_sums: Operand | None = None
 ) -> None:
+    kernel, job, split = blocked_product(plan, factors, out, epilogue, plan.team(cycles), a_sums)
+    blocks = ceil_div(job.rows, job.block_rows) * ceil_div(job.columns, job.block_columns)
+    plan.run(kernel, job, split.parts * factors.items * blocks, cycles)
+    split.merge()
+
+
+def blocked_product(
+    plan: Plan, factors: Factors, out: Operand, epilogue: Epilogue | None, team: int, a_sums: Operand | None = None
+) -> tuple[Kernel, Any, SplitSum]:
+    """The kernel, its `Gemm`, and the parts of its sums."""
     (rows, depth, columns), wide = factors.sizes, out.element.wide
     route = route_of(factors, out.element)
     in_place = bool(epilogue) and any(result == out.base for result, _ in plan.in_place)  # the residual is still unread
@@ -144,7 +157,7 @@ def multiply_blocks(
         most_parts = choose(out.size <= tuning.Gemm.SPLIT_OUTPUT, most_parts, 1)
     split = SplitSum(plan, factors.terms * ceil_div(depth, route.block_depth), most_parts)
     others = split.parts * factors.items
-    block_rows, block_columns = block_of(factors, route, wide, others, plan.team(cycles), plan.threads)
+    block_rows, block_columns = block_of(factors, route, wide, others, team, plan.threads)
     job = Gemm(
         a=factors.matrices(factors.a),
         b=factors.matrices(factors.b),
@@ -172,5 +185,4 @@ def multiply_blocks(
         dequantized=factors.dequantized,
         is_streamed=route.kernel is driver.multiply_streamed,
     )
-    plan.run(route.kernel, job, others * ceil_div(rows, block_rows) * ceil_div(columns, block_columns), cycles)
-    split.merge()
+    return route.kernel, job, split

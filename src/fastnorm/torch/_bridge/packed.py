@@ -1,7 +1,8 @@
 """A packed weight as PyTorch sees it: a tensor with the original's shape and type, and no memory of its own.
 
 A tensor is packed if its type is `PackedTensor`. Then ``tensor.store.packed()`` is what the kernels read,
-``tensor.is_transposed`` says whether the tensor is the transpose of that, and ``tensor.store.version`` counts changes.
+``tensor.is_transposed`` says whether the tensor has its last two axes swapped, and ``tensor.store.version``
+counts changes.
 """
 
 import copy
@@ -15,10 +16,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastnorm
+from fastnorm._graph.packed import grouped_linear, look_up
 from fastnorm.torch._bridge.host import FLOATS, arrays, infer
 from fastnorm.torch._bridge.pickles import rebuilds, stored
 from fastnorm.torch._bridge.routes import REFUSALS, is_captured, recording, require
-from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, Store, for_real
+from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, ProductStore, StackStore, Store, for_real
 
 aten = torch.ops.aten
 
@@ -113,7 +115,7 @@ class PackedTensor(Tensor):
         if not self.is_transposed:
             return values
         with for_real():
-            return values.t()
+            return values.mT
 
     def _read(self) -> Tensor:
         return self._oriented(self.store.read())
@@ -270,22 +272,45 @@ def _detached(weight: PackedTensor) -> Tensor:
     return alias
 
 
-def _looked_up(table: PackedTensor, indices: Tensor, *options: Any) -> Tensor:
-    """Spares each step of decoding the search through the arguments."""
-    return torch.embedding(table._read(), indices, *options)
+def _grouped_product(x: Tensor, weight: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Tensor:
+    require(type(weight) is PackedTensor and type(weight.store) is StackStore and weight.is_transposed)
+    require(not weight.requires_grad and not is_captured() and bias is out_dtype is None)
+    (groups, features, depth), _, dtype = weight.store.form
+    require(type(x) is type(offs) is Tensor and x.dtype is dtype is not torch.float64 and offs.dtype is torch.int32)
+    require(x.shape[1:] == (depth,) and offs.shape == (groups,))
+    rows, ends = arrays.of(x, offs)
+    return infer((len(x), features), dtype, grouped_linear, rows, weight.store.packed(), ends)
 
 
-def _transposed(weight: PackedTensor, swaps: bool = True) -> Tensor:
-    require(swaps and type(weight.store) is MatrixStore)
+def _looked_up(table: Any, indices: Any, wraps: bool = False) -> Tensor:
+    require(type(table) is PackedTensor and type(table.store) is MatrixStore and not table.is_transposed)
+    require(type(indices) is Tensor and indices.dtype in (torch.int64, torch.int32))
+    require(not table.requires_grad and not is_captured())
+    shape = (*indices.shape, table.shape[1])
+    return infer(shape, table.dtype, look_up, table.store.packed(), *arrays.of(indices.long()), wraps)
+
+
+def _transposed(weight: PackedTensor, *axes: int) -> Tensor:
+    """If these are its last two."""
+    rank = weight.dim()
+    require(isinstance(weight.store, ProductStore) and all(-rank <= axis < rank for axis in axes))
+    require(sorted(axis % rank for axis in axes) == [rank - 2, rank - 1])
     return PackedTensor(weight.store, not weight.is_transposed)
+
+
+def _permuted(weight: PackedTensor, axes: list[int]) -> Tensor:
+    require(axes == ([1, 0] if weight.dim() == 2 else [0, 2, 1]))
+    return _transposed(weight, -2, -1)
 
 
 _ON_THE_PACKED_FORM: dict[Any, Callable[..., Tensor]] = {
     aten.detach.default: _detached,
-    aten.embedding.default: _looked_up,
-    aten.t.default: _transposed,
-    aten.transpose.int: lambda weight, *axes: _transposed(weight, sorted(axes) in ([0, 1], [-2, -1], [-1, 0])),
-    aten.permute.default: lambda weight, axes: _transposed(weight, axes == [1, 0]),
+    aten.embedding.default: lambda table, indices, *_, **__: _looked_up(table, indices),
+    aten.index.Tensor: lambda table, indices: _looked_up(table, indices[0] if len(indices) == 1 else None, wraps=True),
+    aten.t.default: lambda weight: _transposed(weight, 0, 1),
+    aten.transpose.int: _transposed,
+    aten.permute.default: _permuted,
+    aten._grouped_mm.default: _grouped_product,
     aten.linear.default: lambda x, weight, bias=None: _product(x, weight, bias, is_transposed=False),
     aten.matmul.default: lambda x, weight: _product(x, weight, None, is_transposed=True),
     aten.mm.default: lambda x, weight: _addmm(None, x, weight),

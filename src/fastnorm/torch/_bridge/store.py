@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 import fastnorm
-from fastnorm._graph.weights import narrowest
+from fastnorm._graph.packed import in_whole_panels, narrowest_type, packed_narrowly, stacked, unstacked
 from fastnorm._runtime.jit import planning_lock
 from fastnorm.torch._bridge.host import DTYPES, arrays
 from fastnorm.torch._bridge.pickles import rebuilds, stored
@@ -35,7 +35,8 @@ class Form(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def transposed(self) -> "Form":
-        return Form(self.shape[::-1], self.strides[::-1], self.dtype)
+        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
+        return Form(shape, strides, self.dtype)
 
     def copy_of(self, values: np.ndarray) -> np.ndarray:
         dtype = DTYPES[self.dtype]
@@ -72,15 +73,11 @@ def _is_shared(tensor: Tensor) -> bool:
 
 
 class Store:
-    """All the tensors that show one weight share its store.
+    """All the tensors that show one weight share its store."""
 
-    `table` holds the values before they were quantised, for a weight that is also read as an embedding table.
-    """
-
-    def __init__(self, form: Form, packed: Any = None, table: Tensor | None = None) -> None:
+    def __init__(self, form: Form, packed: Any = None) -> None:
         self.form, self._packed, self._version = form, packed, 0
-        self._has_table = table is not None
-        self._known = arrays.of(table)[0]  # what was packed: the table, or a copy to compare the memory with
+        self._known: Any = None  # a copy of what was packed, to compare the memory with
         self._memory: Any = None  # the truth, if it is not None
         self._is_changed = False  # whether the memory is known to differ from what was packed
         self._loan: Any = None  # a weak reference to the array under every borrower
@@ -103,8 +100,9 @@ class Store:
     def format(self) -> str | None:
         return getattr(self.packed(), "quantize", None)
 
-    def table(self) -> np.ndarray | None:
-        return self._known if self._has_table else None
+    def unpack(self, packed: Any) -> np.ndarray:
+        """The values in something that `packed` has returned."""
+        return packed.unpack()
 
     @property
     def is_lent(self) -> bool:
@@ -132,22 +130,21 @@ class Store:
         memory = self._memory
         return memory is not None and (Form.of(tensor), tensor.data_ptr()) == (self.form, memory.ctypes.data)
 
-    def take(self, values: Tensor, is_table: bool = False) -> Self:
+    def take(self, values: Tensor) -> Self:
         """Fill a new store with memory that nobody else uses. It is packed when first needed."""
-        self._memory, self._has_table, self._is_changed = arrays.of(values)[0], is_table, self._packed is None
+        self._memory, self._is_changed = arrays.of(values)[0], self._packed is None
         return self
 
     def successor(self, values: Tensor) -> Self:
         """The store of the same layer's weight after ``weight.data = values``."""
-        store = self._like(Form.of(values)).take(values, self._has_table)
+        store = self._like(Form.of(values)).take(values)
         store._assigned = values
         return store
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """What is packed never changes, so copies share it."""
         twin = self._like(self.form)
-        twin._packed, twin._has_table = self.packed(), self._has_table
-        twin._known = self._known if self._has_table else None
+        twin._packed = self.packed()
         return twin
 
     def _like(self, form: Form) -> Self:
@@ -157,7 +154,7 @@ class Store:
         raise NotImplementedError
 
     def _unpacked(self) -> np.ndarray:
-        return self.form.copy_of(self._packed.unpack()) if self._known is None else self._known
+        return self.form.copy_of(self.unpack(self._packed)) if self._known is None else self._known
 
     def _catch_up(self) -> None:
         if (memory := self._memory) is None:
@@ -168,7 +165,7 @@ class Store:
         if self._is_changed or not _have_same_bits(memory, self._unpacked()):
             self._packed, self._known, self._is_changed = self._pack(memory), None, False
             self._version += 1
-        if self._known is None and (may_change or self._has_table):
+        if self._known is None and may_change:
             self._known = self.form.copy_of(memory)
         if not may_change:
             self._drop_memory()
@@ -182,28 +179,51 @@ class Store:
                     self._drop_memory()
 
     def _drop_memory(self) -> None:
-        self._loan = self._memory = self._assigned = None
-        if not self._has_table:
-            self._known = None
+        self._loan = self._memory = self._assigned = self._known = None
 
 
-def _quantized(values: np.ndarray, quantize: str | None) -> fastnorm.PackedWeight | None:
-    """None if no format holds such values."""
-    for format in (quantize, _FORMAT_FOR_ANY_SIZE) if quantize and values.dtype != np.float64 else ():
-        with contextlib.suppress(ValueError):
-            return fastnorm.pack_weight(values, quantize=format)
-    return None
+class ProductStore(Store):
+    """A weight that is held as one `PackedWeight`, perhaps quantised."""
 
-
-class MatrixStore(Store):
-    """A linear layer's weight, of shape ``(out_features, in_features)``."""
-
-    def __init__(
-        self, form: Form, packed: Any = None, table: Tensor | None = None, quantize: str | None = None
-    ) -> None:
-        super().__init__(form, packed, table)
+    def __init__(self, form: Form, packed: Any = None, quantize: str | None = None) -> None:
+        super().__init__(form, packed)
         self._quantize = quantize  # for the first packing
-        self._parts: tuple[Any, dict[tuple[int, int], fastnorm.PackedWeight]] = None, {}
+
+    def successor(self, values: Tensor) -> Self:
+        store = super().successor(values)
+        # A quantised weight stays so if `values` are only its own, cast to another type.
+        if values.shape == self.form.shape and values.dtype != torch.float64 and (packed := self.packed()).quantize:
+            store._packed, store._is_changed = packed, False
+        return store
+
+    def _like(self, form: Form) -> Self:
+        return type(self)(form)
+
+    def _pack_as(self, values: np.ndarray, format: str | None) -> fastnorm.PackedWeight:
+        raise NotImplementedError
+
+    def _quantized(self, values: np.ndarray, quantize: str | None) -> fastnorm.PackedWeight | None:
+        """None if no format holds such values."""
+        for format in (quantize, _FORMAT_FOR_ANY_SIZE) if quantize and values.dtype != np.float64 else ():
+            with contextlib.suppress(ValueError):
+                return self._pack_as(values, format)
+        return None
+
+    def _pack(self, values: np.ndarray) -> fastnorm.PackedWeight:
+        if self._packed is None:
+            packed = self._quantized(values, self._quantize)
+        else:
+            # Rounding again would undo any change smaller than a step, such as a merged adapter's.
+            packed = self._quantized(values, self._packed.quantize)
+            if packed and not np.array_equal(self.form.copy_of(self.unpack(packed)), values):
+                packed = None
+        return packed or self._pack_as(values, None)
+
+
+class MatrixStore(ProductStore):
+    """A linear layer's weight, of shape ``(out_features, in_features)``, or an embedding's table, or both."""
+
+    _parts: tuple[Any, Any] = None, None
 
     def rows(self, start: int, stop: int) -> fastnorm.PackedWeight:
         """Some output features, packed by themselves. They are kept until the weight changes."""
@@ -212,32 +232,29 @@ class MatrixStore(Store):
             self._parts = whole, (parts := {})
         if (start, stop) not in parts:
             values = whole.unpack()[start:stop]
-            parts[start, stop] = _quantized(values, whole.quantize) or fastnorm.pack_weight(values)
+            parts[start, stop] = self._quantized(values, whole.quantize) or fastnorm.pack_weight(values)
         return parts[start, stop]
 
-    def successor(self, values: Tensor) -> Self:
-        store = super().successor(values)
-        # A quantised weight stays so if `values` are only its own, cast to another type.
-        if values.shape == self.form.shape and values.dtype != torch.float64 and (packed := self.packed()).quantize:
-            store._packed, store._is_changed = packed, False
-            store._known = store.form.copy_of(self._unpacked()) if self._has_table else None
-        return store
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored("matrix", *self.form, self.packed())
+
+    def _pack_as(self, values: np.ndarray, format: str | None) -> fastnorm.PackedWeight:
+        return fastnorm.pack_weight(values, quantize=format) if format else packed_narrowly(values)
+
+
+class StackStore(ProductStore):
+    """The weights of a mixture's experts, of shape ``(experts, out_features, in_features)``."""
+
+    def unpack(self, packed: Any) -> np.ndarray:
+        return unstacked(packed, self.form.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored("matrix", *self.form, self.packed(), self.read() if self._has_table else None)
+        return stored("stack", *self.form, self.packed())
 
-    def _like(self, form: Form) -> Self:
-        return type(self)(form)
-
-    def _pack(self, values: np.ndarray) -> fastnorm.PackedWeight:
-        if self._packed is None:
-            packed = _quantized(values, self._quantize)
-        else:
-            # Rounding again would undo any change smaller than a step, such as a merged adapter's.
-            packed = _quantized(values, self._packed.quantize)
-            if packed and not np.array_equal(self.form.copy_of(packed.unpack()), values):
-                packed = None
-        return packed or fastnorm.pack_weight(narrowest(values))
+    def _pack_as(self, values: np.ndarray, format: str | None) -> fastnorm.PackedWeight:
+        dtype = values.dtype if format else narrowest_type(values)
+        matrices = (in_whole_panels(each.astype(dtype, copy=False)) for each in values)
+        return stacked((fastnorm.pack_weight(each, quantize=format) for each in matrices), *values.shape[:2])
 
 
 class FilterStore(Store):
@@ -258,8 +275,14 @@ class FilterStore(Store):
 
 
 @rebuilds("matrix")
-def _stored_matrix(shape: Any, strides: Any, dtype: torch.dtype, packed: Any, table: Tensor | None) -> Store:
-    return MatrixStore(Form(shape, strides, dtype), packed, table if table is not None and table.is_cpu else None)
+def _stored_matrix(shape: Any, strides: Any, dtype: torch.dtype, packed: Any, table: Any = None) -> Store:
+    """Some files hold a tied weight a second time, as a table of floats."""
+    return MatrixStore(Form(shape, strides, dtype), packed)
+
+
+@rebuilds("stack")
+def _stored_stack(shape: Any, strides: Any, dtype: torch.dtype, packed: Any) -> Store:
+    return StackStore(Form(shape, strides, dtype), packed)
 
 
 @rebuilds("filter")

@@ -14,7 +14,7 @@ from fastnorm._runtime.objects import TYPE
 from fastnorm._runtime.watching import Untouched
 from fastnorm.torch._bridge.host import DTYPES, arrays
 from fastnorm.torch._bridge.packed import PackedTensor
-from fastnorm.torch._bridge.store import MatrixStore, Store
+from fastnorm.torch._bridge.store import ProductStore, Store
 
 _CLASS_AND_TENSOR = TYPE, object.__basicsize__  # the words of a tensor's object that `swap_tensors` changes
 _COMPARED_BYTES = 32 << 10  # a tensor up to this size is a constant, whose bytes each call compares
@@ -31,9 +31,10 @@ def element_strides(array: np.ndarray) -> tuple[int, ...]:
     return tuple(stride // array.itemsize for stride in array.strides)
 
 
-def packed_constant(packed: Any, dtype: torch.dtype, is_matrix: bool = True) -> Constant:
-    constant = Constant(lambda: packed.unpack().astype(DTYPES[dtype], copy=False), packed.shape, DTYPES[dtype])
-    constant.packed = packed if is_matrix else None
+def packed_constant(store: Store, packed: Any, shape: tuple[int, ...]) -> Constant:
+    dtype = DTYPES[store.form.dtype]
+    constant = Constant(lambda: store.unpack(packed).astype(dtype, copy=False), shape, dtype)
+    constant.packed = packed if isinstance(store, ProductStore) else None
     return constant
 
 
@@ -51,13 +52,14 @@ class Constants:
     def of_store(self, store: Store) -> Constant:
         packed = store.packed()
         if id(packed) not in self._kept:
-            self._kept[id(packed)] = packed, packed_constant(packed, store.form.dtype, isinstance(store, MatrixStore))
+            self._kept[id(packed)] = packed, packed_constant(store, packed, store.form.shape)
         self.stores[self._kept[id(packed)][1]] = store
         return self._kept[id(packed)][1]
 
     def of_rows(self, whole: Constant, start: int, stop: int) -> Constant:
         store: Any = self.stores[whole]
-        return whole.form(("rows", start, stop), lambda: packed_constant(store.rows(start, stop), store.form.dtype))
+        shape = stop - start, whole.shape[1]
+        return whole.form(("rows", start, stop), lambda: packed_constant(store, store.rows(start, stop), shape))
 
     def of_bytes(self, array: np.ndarray, contents: bytes) -> Constant:
         key = array.dtype, array.shape, contents

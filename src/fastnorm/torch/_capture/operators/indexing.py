@@ -133,17 +133,10 @@ def _unfold(at: Call, x: Node, dimension: int, size: int, step: int) -> Node:
     return moves.move_axis(moves.take(x, moves.unsqueeze(starts, 1) + moves.iota(at.graph, size), axis), axis + 1, -1)
 
 
-def _embedding(at: Call, weight: Node, indices: Node, *_: Any) -> Node:
-    store: Any = at.constants.stores.get(weight.constant)  # type: ignore[arg-type]
-    if store and store.table() is not None:
-        weight = at.graph.constant(weight.constant.form("table", lambda: type(weight.constant).of(store.table())))  # type: ignore[union-attr]
-    return moves.gather(weight, [indices], wraps=False)
-
-
 OPERATORS: Table = {
     "getitem": _getitem,
     "setitem": _setitem,
-    "embedding": _embedding,
+    "embedding": lambda at, weight, indices, *_: moves.gather(weight, [indices], wraps=False),
     "index_select": lambda at, x, dim, index: moves.take(x, moves.view_as(index, [index.size]), dim, wraps=False),
     "gather": lambda at, x, dim, index, *, sparse_grad=False: moves.gather(x, _within(x, index, dim), wraps=False),
     "scatter": _scatter("set"),

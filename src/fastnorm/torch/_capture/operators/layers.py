@@ -26,6 +26,12 @@ def _linear(at: Call, x: Node, weight: Node, bias: Node | None = None) -> Node:
     return y + bias if bias else y
 
 
+def _grouped_mm(at: Call, x: Node, weight: Node, offs: Node, bias: None = None, out_dtype: None = None) -> Node:
+    stack = at.graph.constant(weight.constant.sources[0]) if weight.constant and weight.constant.sources else weight
+    require(weight is moves.swap_last(stack) and bias is out_dtype is None, "its weights are not packed for it")
+    return layers.grouped_linear(x, stack, offs)
+
+
 def _add_product(at: Call, x: Node, a: Node, b: Node, *, beta: float = 1, alpha: float = 1) -> Node:
     y = layers.matmul(a, b) * alpha
     return y + x * beta if beta else y
@@ -93,6 +99,7 @@ def _attention(
 OPERATORS: Table = {
     "linear": _linear,
     "matmul mm bmm": lambda at, x, other: layers.matmul(x, other),
+    "grouped_mm": _grouped_mm,
     "addmm baddbmm": _add_product,
     "outer": lambda at, x, other: moves.unsqueeze(at.node(x), 1) * at.node(other),
     "einsum": lambda at, equation, *given: einsum(equation, given[0] if isinstance(given[0], (list, tuple)) else given),
