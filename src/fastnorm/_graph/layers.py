@@ -207,7 +207,13 @@ def group_norm(x: Node, groups: int, eps: float) -> Node:
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"the shape {x.shape} has no channels that make {groups} groups")
     return x.graph.node(
-        "group_norm", (x, None, None), x.shape, x.dtype, groups=operator.index(groups), eps=_epsilon(eps)
+        "group_norm",
+        (x, None, None),
+        x.shape,
+        x.dtype,
+        groups=operator.index(groups),
+        eps=_epsilon(eps),
+        activation=None,
     )
 
 

@@ -211,6 +211,8 @@ class ConvChannels:
     SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
     SLAB_WEIGHT = max(1, 2 * Conv.SLAB_BYTES // L2_BYTES)  # a slab of pixels is read again for every chunk
     MOST_COLUMNS = 128  # of a chunk: a block of the filter then takes a quarter of a small second-level cache
+    SLIDING_COLUMNS = 512  # of a depthwise chunk that is read and written in place: long runs of memory are faster
+    RUN = 24  # outputs of a product, the fewest that fill its tiles
     CROWDED_BYTES = 128  # pixels a multiple of this apart fall in too few sets of the first-level cache
     MOST_PHASES = 64  # along the width, whose sums are all kept at once
     MOST_SPAN = 1 << 20  # of the taps and the strides: beyond it a slab would be nearly all padding

@@ -226,5 +226,5 @@ def relu6(x: Value) -> Value:
     return clamp(x, 0.0, 6.0)
 
 
-def leaky_relu(x: Value) -> Value:
-    return select(x < 0, x * 0.01, x)
+def leaky_relu(x: Value, slope: Float = 0.01) -> Value:
+    return select(x < 0, x * slope, x)

@@ -79,6 +79,39 @@ def test_all_options_together(rng, force, kind, dtype, form):
     assert bool(served) == (form is not POSITIONS)
 
 
+@pytest.mark.every_kernel
+@each_direction
+@pytest.mark.parametrize("activation", [None, "relu6"])
+def test_sliding_windows(rng, force, kind, activation):
+    """Every length of a tile and of a piece, rows of several stretches, and sums of several tables."""
+    force(DIRECT)
+    cases = [((3, width), (2, 1 + width % 13), 1 + width % 3, 1) for width in (*range(1, 18), 130)]
+    for size, kernel, stride, dilation in [*cases, ((9, 70), (8, 40), 1, 1), ((2, 75), (1, 60), 2, 3)]:
+        x, weight, bias = (
+            integers(rng, (2, 19, *size), f32),
+            integers(rng, (19, 1, *kernel), f32),
+            integers(rng, 19, f32),
+        )
+        options = {"stride": stride, "dilation": dilation, "padding": "same", "groups": 19, "activation": activation}
+        expected = getattr(ref, f"{kind}2d")(x, weight, bias, **options)
+        for layout in last, np.asarray:
+            assert_exact(getattr(fn, f"{kind}2d")(layout(x), weight, bias, **options, order="K"), expected, f32, kernel)
+
+
+@each_direction
+@pytest.mark.parametrize("activation", [None, "relu", "relu6"])
+@pytest.mark.parametrize(("c_in", "size", "kernel", "stride"), [(300, (5, 9), 1, 1), (5, (9, 150), 3, 2)])
+def test_tiles_that_store_the_result_themselves(rng, force, kind, activation, c_in, size, kernel, stride):
+    """The residual is `out`, which a partial sum must not overwrite; and a clamp keeps NaN."""
+    force(DIRECT)
+    x, weight = integers(rng, (2, c_in, *size), f32), integers(rng, weight_shape(kind, c_in, 48, 1, [kernel] * 2), f32)
+    x[1, 2, 3, 4] = np.nan
+    name, options = f"{kind}2d", {"stride": stride, "activation": activation}
+    y = last(integers(rng, getattr(ref, name)(x, weight, **options).shape, f32))
+    expected = getattr(ref, name)(x, weight, residual=y, **options)
+    assert_array_equal(getattr(fn, name)(last(x), weight, residual=y, out=y, **options), expected)
+
+
 @each_direction
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (4, 2)])
 def test_a_large_team_cuts_the_channels_finer_and_keeps_the_bits(rng, force, kind, kernel, stride):

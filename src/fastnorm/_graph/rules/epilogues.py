@@ -1,9 +1,10 @@
-"""Activations and residuals, which a product or a convolution applies while its sums are in cache."""
+"""Activations and residuals, which a product, a convolution or a group norm applies while its values are in cache."""
 
 from fastnorm._graph import layers
 from fastnorm._graph.ir import Node
-from fastnorm._graph.rules.patterns import Rule, Rules, op, var
+from fastnorm._graph.rules.patterns import ANY, Rule, Rules, op, var
 from fastnorm._ops.common.epilogue import ACTIVATIONS
+from fastnorm._ops.norm.channel_forward import Activation
 
 
 def _with_residual(layer: Node, residual: Node) -> Node | None:
@@ -20,8 +21,15 @@ def _activated(layer: Node, name: str) -> Node | None:
     return None if is_too_late else layer.replace(activation=name)
 
 
+def _activated_norm(norm: Node, name: str, *numbers: float) -> Node:
+    return norm.replace(activation=Activation(ACTIVATIONS[name], numbers))
+
+
 _any = op(" ".join(["conv", *layers.PRODUCTS])).where(lambda node: node.is_float)
 _layer, _thrice = _any.alone.named("layer"), _any.where(lambda node: node.uses == 3).named("layer")
+_bare = op("group_norm", activation=None)
+_norm, _norm_thrice = _bare.alone.named("norm"), _bare.where(lambda node: node.uses == 3).named("norm")
+_slope = ANY.where(lambda node: node.constant and node.is_scalar).named("slope")
 
 EPILOGUES = Rules(
     Rule("residual fused", _layer + var("residual"), _with_residual),
@@ -30,5 +38,11 @@ EPILOGUES = Rules(
         "activation fused",
         op("where", _thrice < 0, _thrice * 0.01, _thrice),
         lambda layer: _activated(layer, "leaky_relu"),
+    ),
+    Rule("activation fused", op(" ".join(ACTIVATIONS), _norm).named("y"), lambda norm, y: _activated_norm(norm, y.op)),
+    Rule(
+        "activation fused",
+        op("where", _norm_thrice < 0, _norm_thrice * _slope, _norm_thrice),
+        lambda norm, slope: _activated_norm(norm, "leaky_relu", float(slope.number)),
     ),
 )

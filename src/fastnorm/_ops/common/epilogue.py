@@ -1,6 +1,7 @@
 """What follows a product while its sums are in the first-level cache: the activation, the residual and rounding."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import Any, NamedTuple
 
 from fastnorm._ops.common.matrices import Block
@@ -9,7 +10,7 @@ from fastnorm._simd import math
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, spans
-from fastnorm._simd.value import I64, Int, Value, Var
+from fastnorm._simd.value import I64, Int, Value, Var, clamp, constant, select
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": math.relu,
@@ -35,6 +36,30 @@ class Epilogue(NamedTuple):
     residual: Pointer
     residual_rows: Walk
     adds_first: bool = False  # the residual goes inside the activation, as in a ResNet block
+
+
+CLAMPS = tuple(map(activation_code, (None, "relu", "relu6")))
+
+
+class Closing(NamedTuple):
+    """The epilogues that are short enough to apply in registers: a residual of the working type, and then a clamp."""
+
+    residual: Block  # null if absent
+    low: Value
+    high: Value
+
+    @classmethod
+    def of(cls, activation: Int, residual: Block) -> "Closing":
+        """For an activation among `CLAMPS`."""
+        zero = constant(0, residual.data.element.kind)
+        return cls(residual, select(activation == 0, -inf, zero), select(activation == CLAMPS[2], zero + 6, inf))
+
+    def only_if(self, condition: Value) -> "Closing":
+        residual = self.residual._replace(data=self.residual.data.only_if(condition))
+        return Closing(residual, select(condition, self.low, -inf), select(condition, self.high, inf))
+
+    def clamped(self, value: Value) -> Value:
+        return clamp(value, self.low, self.high)
 
 
 def each_activation(code: Int) -> Iterator[Callable[[Value], Value]]:

@@ -9,7 +9,7 @@ from fastnorm._simd.element import Element
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span, advance, spans
 from fastnorm._simd.shuffle import from_lanes, join, quad_lanes, transpose_quads
-from fastnorm._simd.value import Int, Var, minimum, select
+from fastnorm._simd.value import Bool, Int, Var, minimum, select
 
 
 def panel_vectors() -> int:
@@ -29,6 +29,11 @@ class Block(NamedTuple):
 
     def at(self, row: Int, column: Int = 0) -> "Block":
         return Block(self.data + (row * self.row_stride + column), self.row_stride)
+
+    def where(self, condition: Bool, otherwise: "Block") -> "Block":
+        return Block(
+            self.data.where(condition, otherwise.data), select(condition, self.row_stride, otherwise.row_stride)
+        )
 
 
 class View(NamedTuple):

@@ -19,6 +19,10 @@ class Extent(NamedTuple):
     def volume(self) -> Int:
         return self.samples * self.depth * self.height * self.width
 
+    def row_start(self, n: Int, d: Int, h: Int) -> Int:
+        """In C order."""
+        return ((n * self.depth + d) * self.height + h) * self.width
+
 
 class Box(NamedTuple):
     first: Extent

@@ -8,6 +8,7 @@ addend is added last. So its bits depend on neither the tile that it falls in no
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fastnorm._ops.common.epilogue import Closing
 from fastnorm._ops.common.matrices import Block, panel_vectors, panel_width
 from fastnorm._runtime import tuning
 from fastnorm._runtime.target import CACHE_LINE
@@ -178,6 +179,13 @@ class _MicroKernel:
         for i, span, total in self._each():
             total += addend.at(i).data[span]
 
+    def close(self, closing: Closing, i: Int, j: Int) -> None:
+        with when(closing.residual.data.present):
+            self.add(closing.residual.at(i, j))
+        with when(closing.low == 0):
+            for _, _, total in self._each():
+                total.set(closing.clamped(total.get()))
+
     def store(self, c: Block) -> None:
         for i, span, total in self._each():
             c.at(i).data[span] = total
@@ -215,7 +223,15 @@ def _column_tiles(columns: Int, height: int, element: Element, padded: bool) -> 
 
 @outlined
 def multiply(
-    rows: Int, columns: Int, depth: Int, a: Left, b: Right, c: Block, addend: Block | None, items: Items | None = None
+    rows: Int,
+    columns: Int,
+    depth: Int,
+    a: Left,
+    b: Right,
+    c: Block,
+    addend: Block | None,
+    items: Items | None = None,
+    closing: Closing | None = None,
 ) -> None:
     """c = a @ b + addend, in c's type. The addend may be null, c itself, or one row with a stride of 0."""
     element = c.data.element
@@ -233,8 +249,13 @@ def multiply(
                 tile = _MicroKernel(height, vector_spans, left, right, element, pace)
                 if b.ahead is not None and height >= _TALL:
                     tile.prefetch(c.at(i, j))
+                    if closing:
+                        with when(closing.residual.data.present):
+                            tile.prefetch(closing.residual.at(i, j))
                 tile.add_terms(depth, panel)
                 if addend:
                     with when(addend.data.present):
                         tile.add(addend.at(i, j))
+                if closing:
+                    tile.close(closing, i, j)
                 tile.store(c.at(i, j + in_c))

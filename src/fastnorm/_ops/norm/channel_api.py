@@ -52,7 +52,7 @@ def group_norm(
     array([[[-1.,  1.],
             [ 1., -1.]]])
     """
-    options = integer("groups", groups), real("eps", eps), order, bool(return_stats)
+    options = integer("groups", groups), real("eps", eps), order, bool(return_stats), None
     return _forward(options, x, weight, bias, None, None, out)
 
 
@@ -135,7 +135,7 @@ def batch_norm(
     >>> fn.batch_norm([[1.0, 30.0]], mean=[0.0, 10.0], var=[4.0, 16.0], eps=0)
     array([[0.5, 5. ]])
     """
-    return _forward((None, real("eps", eps), order, bool(return_stats)), x, weight, bias, mean, var, out)
+    return _forward((None, real("eps", eps), order, bool(return_stats), None), x, weight, bias, mean, var, out)
 
 
 def batch_norm_backward(

@@ -7,7 +7,7 @@ from fastnorm._ops.common.copy_plan import contiguous, copy, dense, gradient, pa
 from fastnorm._ops.common.line_plan import Layout
 from fastnorm._ops.common.split_plan import SplitSum
 from fastnorm._ops.norm.channel_backward import ChannelBackward, differentiate_channels
-from fastnorm._ops.norm.channel_forward import ChannelForward, normalise_channels
+from fastnorm._ops.norm.channel_forward import Activation, ChannelForward, normalise_channels
 from fastnorm._ops.norm.channel_statistics import Statistics
 from fastnorm._ops.norm.forward import Channels
 from fastnorm._ops.norm.patches import Volume
@@ -71,6 +71,7 @@ def plan_channel_norm(
     eps: Any,
     order: str,
     return_stats: bool,
+    activation: Activation | None,
 ) -> Operand | tuple[Operand, ...]:
     """Without `groups`, a batch norm."""
     eps, shape = finite("eps", eps, 0), _statistics_shape(x, groups)
@@ -85,13 +86,13 @@ def plan_channel_norm(
         elif not x.size:
             zero(plan, statistic, divisor=0)
     wanted = _statistics(plan, groups, *(() if mean else statistics))
-    if x.size and groups and not has_channels_last(x):
+    if x.size and groups and not activation and not has_channels_last(x):
         _normalise_rows(plan, x, groups, (weight, bias), y, wanted, eps)
     elif x.size:
         layout = ChannelLayout(plan, x, groups)
         steps = layout.steps((x,), _statistics(plan, groups, mean, var), eps, needs_sums=not mean)
         weights, biases = (parameter(plan, array, x.element) for array in (weight, bias))
-        job = ChannelForward(steps, weights, biases, layout.output(y, x), wanted, layout.streaming)
+        job = ChannelForward(steps, weights, biases, layout.output(y, x), wanted, layout.streaming, activation)
         layout.run(normalise_channels, job)
     return (y, *statistics) if return_stats else y
 

@@ -9,11 +9,14 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fastnorm._ops.common.epilogue import Closing
 from fastnorm._ops.common.matrices import Block, panel_width
+from fastnorm._ops.common.rows import fill
 from fastnorm._ops.conv.boxes import Box, Boxes, Extent, each_place
-from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixels_of, row_table
+from fastnorm._ops.conv.channels import sliding
+from fastnorm._ops.conv.channels.pixels import Pixels, Reading, Strides, list_rows, pixels_of, row_table
 from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
-from fastnorm._ops.conv.channels.results import Outputs, Results, turned_buffer, write_outputs
+from fastnorm._ops.conv.channels.results import Outputs, Results, ending_at, turned_buffer, write_outputs
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
 from fastnorm._ops.conv.channels.windows import Grid, fill_and_tally, measure_windows, pixel_grid, places_without_margin
 from fastnorm._ops.conv.error_bound import Gauge, Inputs, Summands, any_is_fit, discard_unproven
@@ -101,6 +104,8 @@ class Convolution(NamedTuple):
             Buffer(wide, len(Inputs._fields) * Grid(self.boxes.block, wide).length, winograd.form != 0),
             row_table(rows),
             row_table(rows),
+            Buffer(wide, self.chunk, self.is_depthwise),
+            sliding.piece_table(self.is_depthwise),
         ]
 
 
@@ -110,13 +115,15 @@ class _Scratch(NamedTuple):
     bias: Pointer
     sums: Pointer
     turned: Pointer
-    inputs: Pointer  # like all that follow, for Winograd's method
+    inputs: Pointer  # like the next six, for Winograd's method
     products: Pointer
     spill: Pointer
     tallies: Pointer
     windows: Pointer
     square_rows: Pointer
     lost_rows: Pointer
+    zeros: Pointer  # like the next, for a depthwise convolution
+    pieces: Pointer
 
 
 class _Chunk(NamedTuple):
@@ -135,21 +142,8 @@ def _column(job: Convolution, chunk: _Chunk) -> Value:
     return chunk.group * round_up(job.out_channels, panel_width(job.filter.data.element)) + chunk.first
 
 
-def _sum_directly(job: Convolution, chunk: _Chunk, leaders: Sequence[Value], scratch: _Scratch, sums: Block) -> None:
-    terms, width = Terms.of(job.axes, leaders), panel_width(sums.data.element)
-    k, depth = job.in_channels * terms.earlier, job.in_channels * terms.depth * terms.plane
-    weights = job.filter.at(k, _column(job, chunk))
-    is_last = (k + depth) * width == job.filter.panel_stride
-    then = select(is_last, job.chunk // width * job.filter.panel_stride - k * width, depth * width)
-    patches, sizes = (
-        Patches(chunk.pixels, scratch.rows, job.offsets + k),
-        Product(chunk.room.volume, chunk.channels, depth),
-    )
-    multiply_patches(sizes, patches, weights, sums, Block(scratch.bias, 0), job.is_depthwise, then)
-
-
-def _write(job: Convolution, chunk: _Chunk, phases: Sequence[Int], scratch: _Scratch) -> None:
-    """The outputs of one phase in depth and height, and of all in width."""
+def _outputs(job: Convolution, chunk: _Chunk, phases: Sequence[Int]) -> Outputs:
+    """Those of one phase in depth and height, and of all in width."""
     box, spacing = chunk.box, [taps.phases for taps in job.axes]
     firsts = [at * count + phase for at, count, phase in zip(box.first[1:], spacing, (*phases, 0), strict=True)]
     d, h, w = (size - first for size, first in zip(job.results.sizes, firsts, strict=True))
@@ -160,19 +154,66 @@ def _write(job: Convolution, chunk: _Chunk, phases: Sequence[Int], scratch: _Scr
         minimum(w, box.size.width * spacing[2]),
     )
     room = chunk.room._replace(width=chunk.room.width * spacing[2])
-    outputs = Outputs(Extent(box.first.samples, *firsts), size, room, (spacing[0], spacing[1]))
-    channel, sums = chunk.group * job.out_channels + chunk.first, Block(scratch.sums, job.row_stride)
-    write_outputs(job.results, outputs, channel, chunk.channels, sums, scratch.turned)
+    return Outputs(Extent(box.first.samples, *firsts), size, room, (spacing[0], spacing[1]))
+
+
+def _sliding_axis(axis: Reading, leader: Value, first: Int, positions: Int, in_place: Bool) -> sliding.Axis:
+    taps, start = axis.taps, axis.start(first)
+    low, high = select(in_place, -start, 0), select(in_place, axis.size - start, axis.extent(positions))
+    return sliding.Axis(
+        taps.led_by(leader)[1], taps.shift(leader) - taps.first_shift, taps.advance, taps.hop, low, high
+    )
+
+
+def _sum_directly(
+    job: Convolution, chunk: _Chunk, leaders: Sequence[Value], outputs: Outputs, scratch: _Scratch
+) -> None:
+    """One phase, in runs of evenly spaced outputs. If the sums stay in scratch, a product takes all as one run."""
+    terms, width, results = Terms.of(job.axes, leaders), panel_width(scratch.sums.element), job.results
+    k, depth = job.in_channels * terms.earlier, job.in_channels * terms.depth * terms.plane
+    weights, bias = job.filter.at(k, _column(job, chunk)), Block(scratch.bias, 0)
+    phase, phases = job.axes[2].phase(leaders[2]), job.axes[2].phases
+    all_sums = Block(scratch.sums + phase * job.row_stride, phases * job.row_stride)
+    channel = chunk.group * job.out_channels + chunk.first
+
+    def runs(outputs: Outputs, joined: Int) -> Iterator[tuple[Sequence[Value], Int, Block, tuple[Block, Closing]]]:
+        for place, (*at, w) in outputs.runs(joined):
+            sums, length = (
+                all_sums.at(chunk.room.row_start(*place)),
+                ceil_div(joined * outputs.size.width - phase, phases),
+            )
+            yield place, length, sums, ending_at(results, (*at, w + phase), channel, phases, sums)
+
+    if job.is_depthwise:
+        each = zip(job.x.axes, leaders, chunk.box.first[1:], chunk.room[1:], strict=True)
+        axes = tuple(_sliding_axis(*axis, job.x.size == 0) for axis in each)
+        source = sliding.Source(chunk.pixels, job.x.pitches, axes, scratch.zeros, weights, chunk.channels)
+        for place, length, sums, ending in runs(outputs, 1):
+            sliding.sum_row(source, place, length, bias, sums, *ending, scratch.pieces)
+        return
+    is_last, is_whole = (k + depth) * width == job.filter.panel_stride, results.from_registers == 0
+    then = select(is_last, job.chunk // width * job.filter.panel_stride - k * width, depth * width)
+    size = Extent(
+        *(select(is_whole, one, own) for one, own in zip((1, 1, 1, outputs.room.volume), outputs.size, strict=True))
+    )
+    for place, length, sums, ending in runs(
+        outputs._replace(size=size), select(results.joins_rows != 0, size.height, 1)
+    ):
+        patches = Patches(chunk.pixels, scratch.rows + chunk.room.row_start(*place), job.offsets + k)
+        multiply_patches(Product(length, chunk.channels, depth), patches, weights, sums, bias, then, ending)
 
 
 def _squares_in(job: Convolution, room: Extent) -> Extent:
     return room._replace(height=room.height // job.winograd.square[0], width=room.width // job.winograd.square[1])
 
 
-def _list_rows(job: Convolution, room: Extent, scratch: _Scratch) -> None:
-    list_rows(room, job.x.pitches, job.axes, scratch.rows)
-    with when(job.winograd.form != 0):
-        list_rows(_squares_in(job, room), job.winograd.pitches, job.winograd.axes, scratch.square_rows)
+def _list_rows(job: Convolution, room: Extent, listed: Sequence[Var], scratch: _Scratch) -> None:
+    with when(pairwise([old != new for old, new in zip(listed, room, strict=True)], operator.or_)):
+        list_rows(room, job.x.pitches, job.axes, scratch.rows)
+        with when(job.winograd.form != 0):
+            list_rows(_squares_in(job, room), job.winograd.pitches, job.winograd.axes, scratch.square_rows)
+    for old, new in zip(listed, room, strict=True):
+        old.set(new)
 
 
 def _transform_slab(job: Convolution, room: Extent, scratch: _Scratch) -> None:
@@ -195,7 +236,7 @@ def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None
         then = select(index + 1 < winograd.components, columns, job.chunk - index * columns) * winograd.terms
         patches = Patches(scratch.inputs + index * winograd.component, scratch.square_rows, winograd.offsets)
         out, nothing = products.at(0, index * job.product_stride), Block(Pointer.null(wide), 0)
-        multiply_patches(sizes, patches, weights, out, nothing, False, then)
+        multiply_patches(sizes, patches, weights, out, nothing, then)
     sums = Block(scratch.sums, job.row_stride)
     transform_outputs(
         winograd.form, squares, chunk.channels, products, job.product_stride, scratch.bias, sums, scratch.spill
@@ -234,7 +275,7 @@ def _discard_unproven(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> Non
     worst = Gauge.worst(gauges, chunk.channels)
     for n, d, h, _ in each_place(chunk.box.size._replace(width=1)):
         windows = Block(scratch.windows + grid.offset(n, d, h), grid.length)
-        first_row = ((n * room.depth + d) * room.height + h) * room.width
+        first_row = room.row_start(n, d, h)
         for w in places_without_margin(windows, chunk.box.size.width, worst):
             window, row = Inputs.load(windows, w), first_row + w
             pixel, sums = chunk.pixels + scratch.rows[row], scratch.sums + row * job.row_stride
@@ -266,7 +307,7 @@ def _repair(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
             scratch.lost_rows[index] = scratch.rows[row]
             count += 1
         weights, bias = _column_weights(job, _column(job, chunk) + at), Block(scratch.bias + at, 0)
-        multiply_patches(Product(count.get(), lanes, depth), patches, weights, direct, bias, False, 0)
+        multiply_patches(Product(count.get(), lanes, depth), patches, weights, direct, bias, 0)
         for index, _, sums in lost():
             fast = sums[Span(0, lanes)]
             sums[Span(0, lanes)] = select(is_finite(fast), fast, direct.at(index).data[Span(0, lanes)])
@@ -286,19 +327,23 @@ def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
         scratch.bias[Span(span.at, lanes)] = bias.get(span, -0.0)
     for d in loop(depth.leaders):
         for h in loop(height.leaders):
+            outputs = _outputs(job, chunk, (depth.phase(d), height.phase(h)))
             for is_direct in cases(_is_direct(job, chunk)):
                 if not is_direct:
                     _sum_by_winograd(job, chunk, scratch)
                     continue
                 for w in loop(width.leaders):
-                    sums = Block(scratch.sums + width.phase(w) * job.row_stride, width.phases * job.row_stride)
-                    _sum_directly(job, chunk, (d, h, w), scratch, sums)
-            _write(job, chunk, (depth.phase(d), height.phase(h)), scratch)
+                    _sum_directly(job, chunk, (d, h, w), outputs, scratch)
+            with when(job.results.from_registers == 0):
+                channel, sums = chunk.group * job.out_channels + chunk.first, Block(scratch.sums, job.row_stride)
+                write_outputs(job.results, outputs, channel, chunk.channels, sums, scratch.turned)
 
 
 def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Pointer) -> None:
     scratch, square = _Scratch(*buffers), job.winograd.square
     listed = [Var(0) for _ in Extent._fields]  # the room whose rows the tables hold
+    if job.is_depthwise:
+        fill(scratch.zeros, job.chunk)
     for unit in loop(start, stop):
         group, index, block = unravel(unit, job.boxes.total, ceil_div(job.out_channels, job.channel_block))
         box, begin = job.boxes.box(index), block * job.channel_block
@@ -313,10 +358,8 @@ def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Point
             fill_and_tally(job.x, Box(box.first, room), *inputs, scratch.slab, scratch.tallies)
             _transform_slab(job, room, scratch)
         pixels = Pointer.at_address(address, scratch.slab.element)
-        with when(pairwise([old != new for old, new in zip(listed, room, strict=True)], operator.or_)):
-            _list_rows(job, room, scratch)
-        for old, new in zip(listed, room, strict=True):
-            old.set(new)
+        if not job.is_depthwise:
+            _list_rows(job, room, listed, scratch)
         for first, channels in blocks(begin, end, job.chunk):
             own = pixels + (first - begin) if job.is_depthwise else pixels
             _convolve_chunk(job, _Chunk(box, room, own, group, first, channels), scratch)

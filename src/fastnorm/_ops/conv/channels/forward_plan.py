@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 
 from fastnorm._ops.common.copy_plan import contiguous, dense, parameter
+from fastnorm._ops.common.epilogue import CLAMPS
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.conv.boxes import Boxes, Extent
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, KeptLayouts, gauges_of, laid_out
@@ -32,7 +33,7 @@ from fastnorm._ops.conv.taps_plan import Reach, tap_count
 from fastnorm._plan.blocks import cheapest, even_block, up_to
 from fastnorm._plan.operand import Operand, Shape, absent
 from fastnorm._plan.plan import Plan
-from fastnorm._plan.size import flag, larger, smaller
+from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import target, tuning
 from fastnorm._runtime.tuning import ConvChannels
 from fastnorm._simd.element import INDEX
@@ -59,7 +60,10 @@ class ChannelMethod:
         self._terms = self._in_channels * tap_count(self._left)
         self._whole = problem.x.shape[0], *(axis.positions for axis in self._axes)
         self._squares = tuple(map(ceil_div, self._whole, self._square))
-        self._in_place = not form and not self._is_depthwise and needs_no_slab(self._x, self._axes, self._wide)
+        if self._is_depthwise:
+            self._in_place = self._x.element is self._wide and has_channels_last(self._x)
+        else:
+            self._in_place = not form and needs_no_slab(self._x, self._axes, self._wide)
 
     @staticmethod
     def forms(problem: Problem, most_outputs: int) -> list[int]:
@@ -83,6 +87,8 @@ class ChannelMethod:
 
     def _chunk(self, rows: int, channels: int) -> int:
         width = panel_width(self._wide)
+        if self._is_depthwise and self._in_place and self._can_close():
+            return even_block(channels, ConvChannels.SLIDING_COLUMNS, width)
         most = ConvChannels.SUMS_BYTES // (rows * self._components * self._axes[2].phases * self._wide.size)
         return even_block(channels, larger(2 * width, smaller(most, ConvChannels.MOST_COLUMNS) // width * width), width)
 
@@ -96,12 +102,16 @@ class ChannelMethod:
             math.prod(axis.phases for axis in self._axes),
         )
         sizes, vectors = extents(self._axes, block), ceil_div(channels, wide.lanes)
-        cycles = ConvChannels.UNIT + fill_cycles(self._x, sizes, inputs, wide)  # reading it in place costs as much
+        if self._is_depthwise and self._in_place:
+            sizes = 0, 0, 0, 0
+        cycles = ConvChannels.UNIT + fill_cycles(self._x, sizes, inputs, wide)  # a product in place waits as long
         cycles += (
             self._components
             * phases
             * product_cycles(rows, channels, ceil_div(self._terms, phases), wide, tuning.Gemm.DEPTH)
         )
+        if self._is_depthwise:
+            cycles += math.prod(block[:3]) * tap_count(self._axes[:2]) * ConvChannels.ROW
         cycles += self._filter_bytes(channels) // ConvChannels.FILTER_BYTES_PER_CYCLE
         if self._problem.out.strides[1] == 1:
             write = vectors * ConvChannels.WRITE + (channels < self._out_channels) * ConvChannels.SEAM
@@ -119,7 +129,7 @@ class ChannelMethod:
     def _boxes(self, whole: Shape) -> Iterator[Shape]:
         """In squares."""
         depths = list(up_to((1, 4, 8), whole[1])) if self._axes[0].span else [1]
-        sizes = ConvChannels.DEPTHWISE_ROWS if self._is_depthwise else ConvChannels.ROWS
+        sizes = ConvChannels.DEPTHWISE_ROWS if self._is_depthwise and not self._in_place else ConvChannels.ROWS
         for rows, depth in itertools.product(up_to(sizes, math.prod(whole)), depths):
             yield box_of(whole, rows, depth, ConvChannels.WIDEST // self._square[3])
 
@@ -153,6 +163,13 @@ class ChannelMethod:
             (cost(box, channels), (*box, channels)) for box in self._boxes(self._squares) for channels in blocks
         )
 
+    def _can_close(self) -> bool:
+        """Whether a tile can do the epilogue. A product's stores whole vectors, and a sliding one adds nothing."""
+        problem, wide, beside = self._problem, self._wide, self._problem.residual or self._problem.out
+        if self._form or problem.activation not in CLAMPS or not problem.out.element is beside.element is wide:
+            return False
+        return not problem.residual if self._is_depthwise else self._out_channels % wide.lanes == 0
+
     def _results(self, plan: Plan, block: Shape) -> Results:
         out, residual, phases = self._problem.out, self._problem.residual, [axis.phases for axis in self._axes]
         is_last = has_channels_last(out)
@@ -167,6 +184,12 @@ class ChannelMethod:
         joins_rows = (phases[1] == 1) & (block[3] * phases[2] == out.shape[4])
         for array in out, beside:
             joins_rows &= array.strides[3] == array.shape[4] * (array.strides[4] if is_last else 1)
+        from_registers = is_last and self._can_close()
+        if from_registers and not self._is_depthwise:
+            run = choose(joins_rows, block[2], 1) * block[3]
+            from_registers = (run == math.prod(block)) | (
+                (run >= ConvChannels.RUN) & (self._terms <= tuning.Gemm.DEPTH)
+            )
         return Results(
             out=out.data,
             strides=Strides(*out.strides),
@@ -176,6 +199,7 @@ class ChannelMethod:
             activation=self._problem.activation,
             is_last=flag(is_last),
             joins_rows=flag(joins_rows),
+            from_registers=flag(from_registers),
         )
 
     def _winograd(self, plan: Plan, squares: Shape, transformed: Operand) -> Winograd:
@@ -207,7 +231,7 @@ class ChannelMethod:
         job = Convolution(
             x=pixels,
             boxes=Boxes(Extent(*self._whole), Extent(*block)),
-            offsets=offsets_of(plan, self._axes, self._in_channels, pixels.pitches).data,
+            offsets=absent(INDEX) if self._is_depthwise else offsets_of(plan, self._axes, inputs, pixels.pitches).data,
             filter=Matrix(filters[0].data, self._in_channels * tap_count(self._axes) * panel_width(wide)),
             bias=parameter(plan, problem.bias, wide),
             results=self._results(plan, block),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastnorm._ops.common.matrices import Block, Panels, View, pack, panel_width
 from fastnorm._ops.conv.boxes import Boxes
 from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_rows, pixels_of, row_table
-from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_block
+from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_block, multiply_lanewise
 from fastnorm._ops.gemm import tile
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import blocks, even_blocks, loop
@@ -62,7 +62,8 @@ def _add_box(job: FilterGradient, sizes: Product, a: Patches, b: Matrix, sums: B
             patches = Patches(a.data + job.offsets[tap], a.rows, a.offsets + first)
             own = Block(sums.at(tap).data, job.passes * sums.row_stride)
             so_far = own._replace(data=own.data.only_if(has_sums | (first > 0)))
-            multiply_block(sizes._replace(depth=count), patches, b.at(first), own, so_far, job.is_depthwise)
+            multiply = multiply_lanewise if job.is_depthwise else multiply_block
+            multiply(sizes._replace(depth=count), patches, b.at(first), own, so_far)
 
 
 def correlate_pixels(job: FilterGradient, start: Value, stop: Value, *scratch: Pointer) -> None:

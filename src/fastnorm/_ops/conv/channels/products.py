@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fastnorm._ops.common.epilogue import Closing
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
@@ -38,7 +39,7 @@ class Product(NamedTuple):
 
 
 @outlined
-def _multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block) -> None:
+def multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block) -> None:
     """c[i, j] = sum over k of a[i, k][j] * b[k, j], in whole tiles: each column has a channel of its own in a."""
     kind, width = c.data.element.kind, panel_width(c.data.element)
     span = Span(0, 2 * c.data.element.lanes)
@@ -59,24 +60,32 @@ def _multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: 
 
 
 def multiply_block(
-    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, next_block: Int = 0
+    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, next_block: Int = 0, closing: Closing | None = None
 ) -> None:
-    """c = a @ b + addend, where c has room for whole tiles, for a depth that the caches hold."""
-    if is_lanewise:
-        _multiply_lanewise(sizes, a, b, c, addend)
-        return
+    """c = a @ b + addend, where c has room for whole vectors, for a depth that the caches hold."""
     width = panel_width(c.data.element)
     right = Right(b.data, width, b.panel_stride, tuning.Gemm.ROWS_AHEAD * width, next_block, padded=True)
-    tile.multiply(*sizes, Left(a.data, 0, 0, (a.rows, a.offsets)), right, c, addend)
+    tile.multiply(*sizes, Left(a.data, 0, 0, (a.rows, a.offsets)), right, c, addend, None, closing)
 
 
 def multiply_patches(
-    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, is_lanewise: bool, then: Int
+    sizes: Product,
+    a: Patches,
+    b: Matrix,
+    c: Block,
+    addend: Block,
+    then: Int,
+    ending: tuple[Block, Closing] | None = None,
 ) -> None:
-    """The same for any depth. Meanwhile, fetch the b that starts `then` further on."""
+    """The same for any depth. Meanwhile, fetch the b that starts `then` further on.
+
+    With an `ending`, c holds only partial sums, and the whole ones are closed and stored there.
+    """
     width, depth = panel_width(c.data.element), maximum(sizes.depth, 1)
+    out, closing = ending or (c, Closing.of(0, Block(Pointer.null(c.data.element), 0)))
     for k, count in even_blocks(depth, tuning.Gemm.DEPTH):
         block, left = sizes._replace(depth=minimum(count, sizes.depth)), a._replace(offsets=a.offsets + k)
-        so_far = Block(addend.data.where(k == 0, c.data), select(k == 0, addend.row_stride, c.row_stride))
-        next_block = select(then == 0, 0, select(k + count < depth, count * width, then - k * width))
-        multiply_block(block, left, b.at(k), c, so_far, is_lanewise, next_block)
+        is_last = k + count == depth
+        next_block = select(then == 0, 0, select(is_last, then - k * width, count * width))
+        to, so_far = out.where(is_last, c), addend.where(k == 0, c)
+        multiply_block(block, left, b.at(k), to, so_far, next_block, closing.only_if(is_last))

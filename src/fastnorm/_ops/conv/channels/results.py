@@ -1,8 +1,9 @@
 """From the sums of a box, a row for each output, to the output array."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastnorm._ops.common.epilogue import Epilogue, finish
+from fastnorm._ops.common.epilogue import Closing, Epilogue, finish
 from fastnorm._ops.common.matrices import Block, Panels, View, pack
 from fastnorm._ops.common.rows import Walk
 from fastnorm._ops.conv.boxes import Extent
@@ -24,6 +25,7 @@ class Results(NamedTuple):
     activation: Int
     is_last: Int
     joins_rows: Int  # the rows of a box's plane lie end to end, in the sums and in both arrays
+    from_registers: Int  # the tiles close their sums and store them in `out` themselves
 
 
 class Outputs(NamedTuple):
@@ -34,6 +36,29 @@ class Outputs(NamedTuple):
     room: Extent
     spacing: tuple[Int, Int]  # in depth and height
 
+    def runs(self, joined: Int) -> Iterator[tuple[tuple[Value, Value, Value], tuple[Int, ...]]]:
+        """Of this many rows: where each starts in the box, and in the arrays."""
+        first, size, _, spacing = self
+        for n in loop(size.samples):
+            for d in loop(size.depth):
+                for h in loop(0, size.height, joined):
+                    yield (
+                        (n, d, h),
+                        (first.samples + n, first.depth + d * spacing[0], first.height + h * spacing[1], first.width),
+                    )
+
+
+def ending_at(results: Results, at: tuple[Int, ...], channel: Int, phases: Int, sums: Block) -> tuple[Block, Closing]:
+    """Where the sums of a run go from the registers, and how: to the output, or else as they are to `sums`."""
+    out, residual = (
+        Block(
+            (data + strides.offset(at, channel)).only_if(data.present).view(sums.data.element), phases * strides.width
+        )
+        for data, strides in ((results.out, results.strides), (results.residual, results.residual_strides))
+    )
+    is_final = as_value(results.from_registers != 0)
+    return out.where(is_final, sums), Closing.of(results.activation, residual).only_if(is_final)
+
 
 def turned_buffer(results: Results, rows: Int, channels: Int) -> Buffer:
     wide = results.out.element.wide
@@ -43,7 +68,7 @@ def turned_buffer(results: Results, rows: Int, channels: Int) -> Buffer:
 def write_outputs(
     results: Results, outputs: Outputs, channel: Int, channels: Int, sums: Block, buffer: Pointer
 ) -> None:
-    first, size, room, spacing = outputs
+    size, room = outputs.size, outputs.room
     is_last, rows = results.is_last != 0, room.volume
     turned = Block(buffer, padded(rows, buffer.element))
     with when(~as_value(is_last)):
@@ -57,14 +82,9 @@ def write_outputs(
     epilogue = Epilogue(
         buffer, results.activation, results.residual, Walk(between_rows(results.residual_strides)), adds_first=True
     )
-    for n in loop(size.samples):
-        for d in loop(size.depth):
-            for h in loop(0, size.height, joined):
-                at = first.samples + n, first.depth + d * spacing[0], first.height + h * spacing[1], first.width
-                row = ((n * room.depth + d) * room.height + h) * room.width
-                source = Block(
-                    sums.at(row).data.where(is_last, buffer + row), select(is_last, sums.row_stride, turned.row_stride)
-                )
-                out = Block(results.out + results.strides.offset(at, channel), between_rows(results.strides))
-                shape = select(is_last, length, channels), select(is_last, channels, length)
-                finish(source, *shape, out, epilogue, 0, results.residual_strides.offset(at, channel))
+    for place, at in outputs.runs(joined):
+        row = room.row_start(*place)
+        source = sums.at(row).where(is_last, turned.at(0, row))
+        out = Block(results.out + results.strides.offset(at, channel), between_rows(results.strides))
+        shape = select(is_last, length, channels), select(is_last, channels, length)
+        finish(source, *shape, out, epilogue, 0, results.residual_strides.offset(at, channel))
