@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from calls import CALLS, LARGE_CALLS, SMALL_CALLS, WARM_UP_CALLS, find
 from numpy.testing import assert_allclose
+from planner_cases import PLANNER_CASES
 
 import fastnorm
 from fastnorm import reference
@@ -53,8 +54,24 @@ class Case(NamedTuple):
     def arrays(self):
         return {key: np.asarray(array, order=self.order) for key, array in self.call.arrays(self.dtype).items()}
 
+    def run(self):
+        self.call.run(self.arrays())
+
+    def pairs(self):
+        arrays = self.arrays()
+        results = self.call.run(arrays)
+        return zip(results, run_twin(self.call, arrays, results), strict=True)
+
     def __str__(self):
         return f"{self.call} in {self.dtype}, {self.order} order"
+
+
+class PlannerCase(NamedTuple):
+    pairs: object
+    dtype: np.dtype = FLOAT32
+
+    def run(self):
+        list(self.pairs())
 
 
 def variants_needed(case):
@@ -72,7 +89,7 @@ def variants_needed(case):
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(jit, "entry_point", record)
-            case.call.run(case.arrays())
+            case.run()
     finally:
         recipes.forget()
     return needed
@@ -99,6 +116,7 @@ def needs():
         *(Case(call, dtype) for call in CALLS for dtype in call.dtypes if dtype != FLOAT32),
     ]
     needs = {case: variants_needed(case) for case in small if has_twin(case.call)}
+    needs |= {case: variants_needed(case) for case in map(PlannerCase, PLANNER_CASES)}
     missing = set(KERNELS).difference(*map(kernels_of, needs.values()))
     for case in further:
         if missing and has_twin(case.call) and missing & kernels_of(variants := variants_needed(case)):
@@ -140,12 +158,11 @@ def run_twin(call, arrays, results):
 
 
 def check(case):
-    arrays = case.arrays()
-    results = case.call.run(arrays)
-    for result, expected in zip(results, run_twin(case.call, arrays, results), strict=True):
+    for result, expected in case.pairs():
         if result is not None:
+            rounding = 0 if result.dtype.kind in "iu" else ROUNDING[case.dtype]
             result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
-            limit = ROUNDING[case.dtype] * np.abs(expected).max(initial=0)
+            limit = rounding * np.abs(expected).max(initial=0)
             assert_allclose(result, expected, rtol=0, atol=limit, equal_nan=False, err_msg=str(case), strict=True)
 
 
@@ -161,9 +178,10 @@ def test_every_planned_kernel_is_known(needs):
     assert planned <= set(KERNELS)
 
 
+@pytest.mark.every_kernel
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel(chosen, kernel):
-    assert kernel in chosen, "no row in the table of calls reaches this kernel"
+    assert kernel in chosen, "neither the table of calls nor planner_cases.py reaches this kernel"
     check(chosen[kernel])
 
 
