@@ -13,14 +13,16 @@ from pathlib import Path
 
 from ..harness import report
 from ..harness.workloads import FAMILIES
-from ..tables import headlines, kernels, numpy_models, scaling, start_up, torch_models
+from ..tables import headlines, kernels, numpy_models, onnx_models, program_scaling, scaling, start_up, torch_models
 from ..tables.settings import Settings
 
 TABLES: dict[str, Callable[[Settings], str]] = {
     "torch-models": torch_models.tabulate,
+    "onnx-models": onnx_models.tabulate,
     "numpy-models": numpy_models.tabulate,
     **{family: partial(kernels.tabulate, family) for family in FAMILIES},
     "scaling": scaling.tabulate,
+    "program-scaling": program_scaling.tabulate,
     "start-up": start_up.tabulate,
 }
 GROUPS = {"kernels": list(FAMILIES), "headlines": []}

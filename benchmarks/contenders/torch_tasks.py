@@ -1,6 +1,7 @@
 """What users do with PyTorch models. Each function returns the same weights and inputs on every call."""
 
 import contextlib
+import copy
 import io
 import warnings
 from typing import Any
@@ -22,8 +23,8 @@ class _FirstResult(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _first(self.model(x))
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return _first(self.model(*inputs))
 
 
 def _first(result: Any) -> Tensor:
@@ -47,21 +48,50 @@ class _Task:
 class Inference(_Task):
     """A forward pass, without autograd."""
 
-    def __init__(self, model: nn.Module, x: Tensor) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, *masks: Tensor) -> None:
         super().__init__(model.eval(), x)
+        self.inputs = x, *masks
 
     def with_fastnorm(self) -> Any:
         return fastnorm.torch.optimize(self.model)
 
     def exported(self) -> tuple[bytes, dict[str, Any]]:
         """Return the ONNX model and its feed."""
-        file = io.BytesIO()
+        file, feed = io.BytesIO(), {f"x{index}": x.numpy() for index, x in enumerate(self.inputs)}
         with warnings.catch_warnings(action="ignore"):  # that tracing fixes the shapes
-            torch.onnx.export(_FirstResult(self.model).eval(), (self.x,), file, input_names=["x"], dynamo=False)
-        return file.getvalue(), {"x": self.x.numpy()}
+            torch.onnx.export(_FirstResult(self.model).eval(), self.inputs, file, input_names=list(feed), dynamo=False)
+        return file.getvalue(), feed
 
     def entry(self, model: Any) -> Entry:
-        return Entry(torch.inference_mode()(lambda: _first(model(self.x))))
+        return Entry(torch.inference_mode()(lambda: _first(model(*self.inputs))))
+
+
+class _MeanOfTokens(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return (self.model(ids, mask)[0] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+class Embedding(Inference):
+    """Of a padded batch, by a model that returns every position."""
+
+    def with_fastnorm(self) -> Any:
+        return fastnorm.torch.optimize(self.model, skip_padding=True)
+
+
+class DecodingStep(Inference):
+    """One token after a prompt, with quantised weights."""
+
+    def with_fastnorm(self) -> Any:
+        return fastnorm.torch.optimize(self.model, quantize="q4_0")
+
+    def entry(self, model: Any) -> Entry:
+        with torch.no_grad():
+            cache = model(self.x)[1]
+        return Entry(torch.no_grad()(lambda: model(self.x[:, :1], None, None, copy.deepcopy(cache))[0]))
 
 
 class Generation(Inference):
@@ -123,8 +153,44 @@ def minilm(batch: int, length: int) -> Inference:
     return Inference(_published("sentence-transformers/all-MiniLM-L6-v2"), torch.randint(1000, 20000, (batch, length)))
 
 
-def resnet() -> Inference:
-    return Inference(_published("microsoft/resnet-50", "AutoModelForImageClassification"), torch.randn(1, 3, 224, 224))
+def _padded(batch: int, length: int) -> tuple[Tensor, Tensor]:
+    mask = (torch.arange(length) < torch.linspace(length, 4, batch)[:, None]).long()
+    return torch.randint(1000, 20000, mask.shape) * mask, mask
+
+
+def padded_minilm(batch: int, length: int) -> Embedding:
+    return Embedding(_MeanOfTokens(_published("sentence-transformers/all-MiniLM-L6-v2")), *_padded(batch, length))
+
+
+def reranker(batch: int, length: int) -> Inference:
+    model = _published("cross-encoder/ms-marco-MiniLM-L6-v2", "AutoModelForSequenceClassification")
+    return Inference(model, *_padded(batch, length))
+
+
+def resnet(batch: int = 1) -> Inference:
+    model = _published("microsoft/resnet-50", "AutoModelForImageClassification")
+    return Inference(model, torch.randn(batch, 3, 224, 224))
+
+
+def untrained(kind: str) -> Inference:
+    transformers = optional("transformers")
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind))
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()  # or the values shrink to subnormals
+    return Inference(model, torch.randn(1, 3, 224, 224))
+
+
+def decoding_step(prompt: int) -> DecodingStep:
+    model = _published("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM")
+    return DecodingStep(model, torch.randint(1000, 20000, (1, prompt)))
+
+
+def t5(tokens: int) -> Generation:
+    text = "translate English to German: The ferry leaves at dawn, if the wind allows it, and returns before the tide."
+    prompt = torch.tensor([hub.tokenizer("google-t5/t5-small").encode(text).ids])
+    return Generation(_published("google-t5/t5-small", "AutoModelForSeq2SeqLM"), prompt, tokens)
 
 
 def smollm(tokens: int) -> Generation:

@@ -29,8 +29,13 @@ def _model(title: str, job: str, *arguments: Any, peers: tuple[str, ...] = (), t
 MODELS = {
     "minilm-1x13": _model("MiniLM, 1 x 13 tokens", "minilm", 1, 13, peers=RUNTIMES),
     "minilm-16x64": _model("MiniLM, 16 x 64 tokens", "minilm", 16, 64, peers=RUNTIMES),
+    "minilm-padded": _model("MiniLM, 16 x 96 tokens, half padding", "padded_minilm", 16, 96, peers=RUNTIMES),
+    "reranker": _model("MiniLM reranker, the same batch", "reranker", 16, 96, peers=RUNTIMES),
+    "mobilenet": _model("MobileNetV2, 1 image", "untrained", "mobilenet_v2", peers=RUNTIMES),
+    "convnext": _model("ConvNeXt-T, 1 image", "untrained", "convnext", peers=RUNTIMES),
     "resnet": _model("ResNet-50, 1 image", "resnet", peers=RUNTIMES),
     "smollm": _model("SmolLM2-135M, generating 32 tokens", "smollm", 32),
+    "t5": _model("T5-small, generating 32 tokens", "t5", 32),
     "unet": _model("3-D U-Net, 64 x 64 x 64 voxels", "unet", 64, peers=RUNTIMES),
     # Rounding flips some of its maxima and leaky ReLUs, and with each a part of the gradient.
     "unet-training": _model("3-D U-Net, training on 2 x 48 x 48 x 48 voxels", "unet_training", 2, 48, tolerance=2e-2),

@@ -13,10 +13,12 @@ import numba
 import numpy as np
 
 import fastnorm
+from fastnorm._graph.executable import Executable
 from fastnorm._plan import plan, recipes
 from fastnorm._plan.size import value_of
 from fastnorm._runtime import machine
 from fastnorm._runtime.board import Launch
+from fastnorm._runtime.threads import Team
 
 from .timing import Call
 
@@ -27,10 +29,12 @@ _CLOCK = time.CLOCK_MONOTONIC
 
 
 class Scaling(NamedTuple):
-    """In seconds."""
+    """The times are in seconds."""
 
     critical_path: float
     total_work: float
+    launches: int
+    lone_launches: int  # which stay on one thread
 
 
 @numba.njit
@@ -77,9 +81,11 @@ def timed_launches(call: Call, threads: int, repeats: int = 5) -> list[_TimedLau
         return launch._replace(kernel=launches[-1].address, threads=1)
 
     launches: list[_TimedLaunch] = []
+    team, program = Team(threads), Executable.program  # a graph keeps the programs of a new team apart
+    for_graphs = mock.patch.object(Executable, "program", lambda self, description, _: program(self, description, team))
     recipes.forget()
     try:
-        with fastnorm.num_threads(threads), mock.patch.object(plan, "Launch", intercept):
+        with fastnorm.num_threads(threads), mock.patch.object(plan, "Launch", intercept), for_graphs:
             for _ in range(repeats):
                 call()
     finally:
@@ -88,15 +94,16 @@ def timed_launches(call: Call, threads: int, repeats: int = 5) -> list[_TimedLau
 
 
 def _scaling(launches: list[_TimedLaunch]) -> Scaling:
-    return Scaling(sum(launch.makespan() for launch in launches), sum(launch.seconds.sum() for launch in launches))
+    path, work = sum(each.makespan() for each in launches), sum(each.seconds.sum() for each in launches)
+    return Scaling(path, work, len(launches), sum(each.launch.threads == 1 for each in launches))
 
 
-def simulate_teams(call: Call, teams: tuple[int, ...], rounds: int = 3) -> dict[int, Scaling]:
+def simulate_teams(call: Call, teams: tuple[int, ...], rounds: int = 3, repeats: int = 5) -> dict[int, Scaling]:
     """For one thread and for each team. They take turns, so that a slow spell of the machine meets them all."""
     call()  # which may prepare something once, such as a layout of a packed filter
-    best = {threads: timed_launches(call, threads) for threads in (1, *teams)}
+    best = {threads: timed_launches(call, threads, repeats) for threads in (1, *teams)}
     for _ in range(rounds - 1):
         for threads, launches in best.items():
-            for launch, again in zip(launches, timed_launches(call, threads), strict=True):
+            for launch, again in zip(launches, timed_launches(call, threads, repeats), strict=True):
                 launch.seconds = np.minimum(launch.seconds, again.seconds)
     return {threads: _scaling(launches) for threads, launches in best.items()}
