@@ -67,6 +67,7 @@ def test_a_classifier_skips_by_itself_unless_it_reads_a_hidden_position(name):
         ids, mask = batch(kind)
         assert_close(fast(ids * mask, mask).logits, model(ids * mask, mask).logits, **CLOSE)
         if kind in ("right", "left"):
+            assert ("narrowed to one row: 3" in ft.report(fast)) == ("Bert" in name)
             assert is_skipped(fast) == (kind == "right" or "Llama" in name)
 
 

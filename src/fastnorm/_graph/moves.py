@@ -125,6 +125,8 @@ def cut(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) 
     first = _bound(start, size, low if step > 0 else high, low, high)
     end = _bound(stop, size, high if step > 0 else low, low, high)
     length = end - first if step > 0 else first - end
+    if step > 0 and end is size and is_static(start) and start and start < 0 and first is not low:
+        length = -start  # so that the last position is one for every call
     if length <= 0:
         return narrow(x, axis, 0, 0)
     count = length if abs(step) == 1 else (length - 1) // abs(step) + 1

@@ -10,9 +10,10 @@ from fastnorm._graph.rules.folds import FOLDS
 from fastnorm._graph.rules.idioms import IDIOMS
 from fastnorm._graph.rules.masks import MASKS
 from fastnorm._graph.rules.merging import merge_products
+from fastnorm._graph.rules.narrowing import narrow_rows
 from fastnorm._graph.rules.patterns import Rules
 
-_PASSES = Rules(*MASKS), IDIOMS, Rules(*ATTENTION), Rules(*FOLDS), merge_products, EPILOGUES
+_PASSES = Rules(*MASKS), IDIOMS, Rules(*ATTENTION), Rules(*FOLDS), merge_products, EPILOGUES, narrow_rows
 
 
 def optimise(outputs: Sequence[Node]) -> tuple[list[Node], collections.Counter[str]]:
