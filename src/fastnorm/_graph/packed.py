@@ -8,11 +8,13 @@ from fastnorm._ops.common.fault import CODE, CULPRIT, STATUS_WORDS
 from fastnorm._ops.gemm.grouped_plan import plan_grouped_linear
 from fastnorm._ops.gemm.lookup_plan import plan_rows
 from fastnorm._ops.gemm.packed_weight import PackedWeight, joined, parts_of
+from fastnorm._ops.gemm.quantized.formats import FORMATS
 from fastnorm._plan.operation import operation
 from fastnorm._simd.element import BFLOAT16, FLOAT16, FLOAT32
 from fastnorm._simd.value import round_up
 
 WHOLE_PANELS = 64  # so many rows fill whole panels on every CPU. Stored stacks depend on it
+BLOCK_FORMATS = {name for name, each in FORMATS.items() if each.block}  # those of `pack_quantized`
 _PIECE_ELEMENTS = 1 << 19
 
 _rows, _grouped_linear = operation(plan_rows), operation(plan_grouped_linear)

@@ -16,6 +16,7 @@ True
 
 import fastnorm.torch._format_1  # noqa: F401 (it gives old pickles their names)
 from fastnorm.torch._bridge.pickles import rebuild
+from fastnorm.torch._gguf.api import load_gguf
 from fastnorm.torch._layers.activations import GELU, SiLU, Softmax, gelu, silu, softmax
 from fastnorm.torch._layers.attention import scaled_dot_product_attention
 from fastnorm.torch._layers.channel_norms import (
@@ -116,6 +117,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "linear",
+    "load_gguf",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -22,7 +22,10 @@ _Line = tuple[str, str, str, nn.Module]  # a verdict, how or why, and the module
 
 def _packing(module: Any) -> str:
     stores = (weight.store for weight in module.parameters(recurse=False) if type(weight) is PackedTensor)
-    return ", ".join(dict.fromkeys(f"packed as {store.format}" if store.format else "packed" for store in stores))
+    formats = dict.fromkeys(f"packed as {store.format}" if store.format else "packed" for store in stores)
+    return ", ".join(
+        [*formats, *(f"dequantised from {each}" for each in vars(module).get("_fastnorm_dequantized", ()))]
+    )
 
 
 def _layer_outcome(module: Any) -> tuple[str, str] | None:

@@ -1,0 +1,1 @@
+"""Opening a GGUF file as an optimised `transformers` model."""
