@@ -36,3 +36,15 @@ def test_growing(window, mode):
         (results, blocks), (expected, _) = story(ft.optimize(model)), story(model)
     torch.testing.assert_close(results, expected, rtol=1e-3, atol=1e-3)
     assert blocks <= 4
+
+
+def test_banned_tokens_get_the_same_scores():
+    torch.manual_seed(0)
+    model = transformers.MistralForCausalLM(transformers.MistralConfig(**SIZES, num_key_value_heads=1)).eval()
+    bans = {"eos_token_id": [2, 39, 77], "suppress_tokens": [5, 6], "begin_suppress_tokens": [8]}
+    wanted = {"max_new_tokens": 5, "output_scores": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    for least in {"min_new_tokens": 3}, {"min_length": 5, "repetition_penalty": 1.5}:
+        results = (
+            m.generate(torch.tensor([[3, 4, 9]]), **bans, **wanted, **least) for m in (ft.optimize(model), model)
+        )
+        torch.testing.assert_close(*(each.scores for each in results))

@@ -2,7 +2,7 @@
 
 import sys
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import jit, nn
 
@@ -10,6 +10,7 @@ from fastnorm.torch._bridge.routes import is_plain_call
 from fastnorm.torch._capture.dynamo import Traced, is_worth_tracing
 from fastnorm.torch._capture.provenance import is_library
 from fastnorm.torch._capture.recorded import Recorded
+from fastnorm.torch._layers.generation import quick_processors
 from fastnorm.torch._layers.layer import Learned, Wrapper
 
 SKIPS_PADDING = "_fastnorm_skips_padding"  # stored models hold this attribute
@@ -59,7 +60,8 @@ def _as_one_program(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> 
 
 
 class Block(Wrapper):
-    _stored_as, _around = "optimized block", staticmethod(_as_one_program)
+    _stored_as = "optimized block"
+    _around: ClassVar = {"forward": _as_one_program, "_get_logits_processor": quick_processors}
 
 
 class LayerBlock(Block):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -124,4 +124,5 @@ def _on_the_kernels(forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Converted(Wrapper):
-    _stored_as, _around = "converted block", staticmethod(_on_the_kernels)
+    _stored_as = "converted block"
+    _around: ClassVar = {"forward": _on_the_kernels}

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
@@ -52,7 +52,9 @@ class Layer(nn.Module):
 
 
 class Wrapper(Layer):
-    """A mix-in whose `_around(forward, module, args, kwargs)` is given each call of the class's own forward pass."""
+    """A mix-in that is given each call of some of the class's own methods."""
+
+    _around: ClassVar[dict[str, Callable[..., Any]]]  # by name; each takes (the method, the module, args, kwargs)
 
 
 class Learned:
@@ -95,13 +97,17 @@ def mixed(layer: Any, base: Any) -> Any:
     names |= {"_parts": (layer, base), "__reduce_ex__": _reduce, "_stored_as": layer._stored_as}
     if not issubclass(layer, Wrapper):
         return type(base)(base.__name__, (layer, base), names)
-
-    @functools.wraps(base.forward)  # exporters and trainers read its signature
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return layer._around(base.forward, self, args, kwargs)
-
+    own = {name: _wrapped(base, name, around) for name, around in layer._around.items() if hasattr(base, name)}
     # A module can only take on a class that has its layout, which is that of the first base.
-    return type(base)(base.__name__, (base, layer), names | {"forward": forward})
+    return type(base)(base.__name__, (base, layer), names | own)
+
+
+def _wrapped(base: type, name: str, around: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getattr(base, name))  # exporters and trainers read its signature
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(getattr(base, name), self, args, kwargs)
+
+    return method
 
 
 def names_in_forward(module: nn.Module) -> tuple[str, ...]:
