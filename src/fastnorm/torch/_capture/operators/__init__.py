@@ -1,17 +1,18 @@
 """The table from PyTorch's built-in functions and methods to the IR, by name.
 
 An entry takes a `Call` and the function's own arguments, with nodes for tensors. The recorder casts its result to the
-real one's type, steps into functions that are written in Python, and handles the forms in place.
+real one's type, steps into functions that are written in Python, and handles the forms in place. Of several
+results, one that is None has no native form, and must not be read.
 """
 
 import functools
 
-from fastnorm.torch._capture.operators import creation, elementwise, indexing, layers, reductions, shapes, windows
+from fastnorm.torch._capture.operators import creation, elementwise, indexing, layers, losses, recurrent, reductions, sampling, shapes, windows
 from fastnorm.torch._capture.operators.call import Table
 
 OPERATORS: Table = {
     name: translate
-    for family in (creation, elementwise, indexing, layers, reductions, shapes, windows)
+    for family in (creation, elementwise, indexing, layers, losses, recurrent, reductions, sampling, shapes, windows)
     for names, translate in family.OPERATORS.items()
     for name in names.split()
 }
@@ -20,6 +21,7 @@ COPIES_OR_VIEWS = {"to", *" ".join(shapes.COPIES_OR_VIEWS).split()}  # which, de
 # Whether a call has an effect besides its result, and so must not even be run.
 EFFECTS: Table = {
     **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), lambda x, p, train: train and p),
+    **dict.fromkeys(recurrent.STACKS, lambda *given: given[-4] and given[-3]),  # dropout, in training
     "batch_norm": lambda x, weight, bias, mean, var, training, *_: training,
     "instance_norm": lambda x, weight, bias, mean, var, own, *_: own and mean is not None,
     "scaled_dot_product_attention": lambda *given, dropout_p=0, **_: given[4] if len(given) > 4 else dropout_p,

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 
 from fastnorm._graph import composites, moves
-from fastnorm._graph.composites import clip, where
+from fastnorm._graph.composites import clip, where, widened
 from fastnorm._graph.ir import BOOL, Node, require
 from fastnorm._graph.sizes import is_static
 from fastnorm.torch._capture.operators.call import Call, Table
@@ -52,8 +52,11 @@ def _sum(name: str) -> Callable[..., Node]:
 
 
 def _nonzero_divisor(x: Any, other: Any) -> None:
-    is_known = not isinstance(other, Node) or other.is_float or (other.constant and other.constant.array().all())
-    require(is_known and (isinstance(other, Node) or other != 0), "PyTorch raises if an integer divisor is 0")
+    if isinstance(other, Node) and other.number is None:
+        is_safe = other.is_float or (other.constant and other.constant.array().all())
+    else:
+        is_safe = getattr(x, "is_float", False) or getattr(other, "number", other) != 0
+    require(is_safe, "PyTorch raises if an integer divisor is 0")
 
 
 def _modulo(name: str) -> Callable[[Any, Any], Node]:
@@ -61,8 +64,11 @@ def _modulo(name: str) -> Callable[[Any, Any], Node]:
 
 
 def _floor_divide(a: Any, b: Any) -> Node:
-    whole = _apply("div")(_apply("sub")(a, _modulo("mod")(a, b)), b)
-    return whole.apply("rint") if whole.is_float else whole
+    typed = a if isinstance(a, Node) else b
+    a, b = (each if isinstance(each, Node) else typed.graph.scalar(each, typed.dtype) for each in (a, b))
+    rest = _modulo("rem")(a, b)
+    whole = (a - rest) / b - (~rest.apply("eq", 0) & ((rest < 0) ^ (b < 0))).cast(a.dtype)
+    return where(b.apply("eq", 0), a / b, whole.apply("rint")) if a.is_float else whole
 
 
 def _divide(at: Call, x: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
@@ -90,12 +96,17 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 def _nan_to_num(x: Node, nan: float | None = 0, posinf: float | None = None, neginf: float | None = None) -> Node:
     largest = float(ml_dtypes.finfo(x.dtype).max)
-    x = where(x.apply("eq", math.inf), largest if posinf is None else posinf, where(composites.is_nan(x), nan or 0, x))
-    return where(x.apply("eq", -math.inf), -largest if neginf is None else neginf, x)
+    y = where(x.apply("eq", math.inf), largest if posinf is None else posinf, where(composites.is_nan(x), nan or 0, x))
+    return where(x.apply("eq", -math.inf), -largest if neginf is None else neginf, y)
 
 
-def _where(at: Call, condition: Node, x: Any, other: Any) -> Node:
-    return where(condition.cast(BOOL), at.node(x), at.node(other))
+def _logit(x: Node, eps: float | None = None) -> Node:
+    x = widened(x) if eps is None else clip(widened(x), eps, 1 - eps)
+    return (x / (1 - x)).apply("log")
+
+
+def _where(at: Call, condition: Node, input: Any, other: Any) -> Node:
+    return where(condition.cast(BOOL), at.node(input), at.node(other))
 
 
 def _glu(at: Call, x: Node, dim: int = -1) -> Node:
@@ -110,7 +121,7 @@ def _prelu(at: Call, x: Node, weight: Node) -> Node:
 OPERATORS: Table = {name: _unary(operator.methodcaller("apply", name)) for name in _SAME_NAME.split()} | {
     "add": _sum("add"),
     "sub subtract": _sum("sub"),
-    "rsub": lambda at, x, other: _sum("sub")(at, other, x),
+    "rsub": lambda at, x, other, *, alpha=1: _sum("sub")(at, other, x, alpha=alpha),
     "mul multiply": _binary(_apply("mul")),
     "div truediv true_divide divide": _divide,
     "floordiv floor_divide": _binary(_floor_divide),
@@ -120,6 +131,11 @@ OPERATORS: Table = {name: _unary(operator.methodcaller("apply", name)) for name 
     "maximum": _binary(_apply("max")),
     "minimum": _binary(_apply("min")),
     "addcmul": lambda at, x, a, b, *, value=1: at.node(x) + at.node(a) * at.node(b) * value,
+    "addcdiv": lambda at, x, a, b, *, value=1: at.node(x) + at.node(a) * value / at.node(b),
+    "negative": _unary(operator.neg),
+    "exp2": _unary(lambda x: x.graph.apply("pow", 2, x)),
+    "tan": _unary(lambda x: widened(x).apply("sin") / widened(x).apply("cos")),
+    "logit": _unary(_logit),
     "lerp": lambda at, x, end, weight: x + (end - x) * at.operand(weight),
     "square": _unary(lambda x: x * x),
     "rsqrt": _unary(lambda x: 1 / x.apply("sqrt")),
@@ -144,6 +160,7 @@ OPERATORS: Table = {name: _unary(operator.methodcaller("apply", name)) for name 
     "isfinite": lambda at, x: abs(x) < math.inf if x.is_float else x.apply("eq", x),
     "nan_to_num": _unary(_nan_to_num),
     "where": _where,
+    "Tensor.where": lambda at, x, condition, other: _where(at, condition, x, other),
     "masked_fill": lambda at, x, mask, value: _where(at, mask, value, x),
     "clamp clip": _clamp,
     "clamp_min": _clamp,
@@ -153,6 +170,8 @@ OPERATORS: Table = {name: _unary(operator.methodcaller("apply", name)) for name 
     "gelu": _unary(lambda x, approximate="none": x.apply({"none": "gelu", "tanh": "gelu_tanh"}[approximate])),
     "leaky_relu": _unary(lambda x, negative_slope=0.01: composites.leaky_relu(x, negative_slope)),
     "elu": _unary(lambda x, alpha=1.0: composites.elu(x, alpha)),
+    "celu": _unary(lambda x, alpha=1.0: where(x < 0, (x / alpha).apply("expm1") * alpha, x)),
+    "threshold": _unary(lambda x, threshold, value: where(x <= threshold, value, x)),
     "selu": _unary(lambda x: composites.elu(x, 1.6732632423543772) * 1.0507009873554805),
     "hardsigmoid": _unary(composites.hard_sigmoid),
     "hardswish": _unary(lambda x: x * composites.hard_sigmoid(x)),

@@ -3,26 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fastnorm._graph import moves
 from fastnorm._graph.composites import where
 from fastnorm._graph.ir import BOOL, INT64, Node, require
-from fastnorm._graph.sizes import inverse, normal_axis
+from fastnorm._graph.sizes import broadcast, inverse, normal_axis
 from fastnorm._plan.size import Size
 from fastnorm.torch._capture.aliases import written
 from fastnorm.torch._capture.operators.call import Call, Table, integer
 
 
+def _as_tensor(x: Node, numbers: Any) -> Node:
+    require(all(type(each) in (int, Size) for each in np.array(numbers, object).flat), "its index is unusual")
+    return x.graph.sizes(numbers)
+
+
 def _items(x: Node, index: Any) -> list[Any]:
     """One for each axis, and None for a new one."""
     is_many = isinstance(index, tuple) or (isinstance(index, list) and any(type(each) is not int for each in index))
-    items = [
-        x.graph.sizes(each) if isinstance(each, (list, tuple, range)) else each
-        for each in (index if is_many else [index])
-    ]
-    require(
-        not isinstance(index, list) or not is_many or not any(isinstance(each, (bool, Size)) for each in index),
-        "its index is unusual",
-    )
+    require(not (is_many and isinstance(index, list) and any(isinstance(each, Size) for each in index)), "its index is unusual")
+    items = [_as_tensor(x, each) if isinstance(each, (list, tuple, range)) else each for each in (index if is_many else [index])]
     for each in items:
         require(not isinstance(each, bool) and getattr(each, "dtype", INT64).kind == "i", "its shape depends on a mask")
     rest = [slice(None)] * (x.ndim - sum(each is not None and each is not ... for each in items))
@@ -113,11 +114,24 @@ def _scatter(combine: str) -> Callable[..., Node]:
 def _by_index(combine: str) -> Callable[..., Node]:
     def translate(at: Call, x: Node, dim: int, index: Node, source: Node) -> Node:
         turned, updates = (moves.move_axis(each, dim, 0) for each in (x, source))
-        return moves.move_axis(
-            moves.scatter(turned, [moves.view_as(index, [index.size])], updates, combine, False), 0, dim
-        )
+        if updates.shape != (index.size, *turned.shape[1:]):
+            raise ValueError("the source does not fit")
+        changed = moves.scatter(turned, [moves.view_as(index, [index.size])], updates, combine, wraps=False)
+        return moves.move_axis(changed, 0, dim)
 
     return translate
+
+
+def _index_fill(at: Call, x: Node, dim: int, index: Node, value: Any) -> Node:
+    changed = moves.scatter(moves.move_axis(x, dim, 0), [moves.view_as(index, [index.size])], at.node(value))
+    return moves.move_axis(changed, 0, dim)
+
+
+def _take_along(at: Call, x: Node, indices: Node, dim: int) -> Node:
+    axis = normal_axis(dim, x.ndim)
+    others = broadcast(moves.with_size(x.shape, axis, 1), moves.with_size(indices.shape, axis, 1))
+    x, indices = (moves.expand(each, moves.with_size(others, axis, each.shape[axis])) for each in (x, indices))
+    return moves.gather(x, moves.indices_along(indices, axis), wraps=False)
 
 
 def _one_hot(at: Call, x: Node, num_classes: int = -1) -> Node:
@@ -143,6 +157,8 @@ OPERATORS: Table = {
     "scatter_add": _scatter("add"),
     "index_copy": _by_index("set"),
     "index_add": _by_index("add"),
+    "index_fill": _index_fill,
+    "take_along_dim": _take_along,
     "one_hot": _one_hot,
     "unfold": _unfold,
 }

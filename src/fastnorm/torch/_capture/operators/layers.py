@@ -8,7 +8,7 @@ import ml_dtypes
 from fastnorm._graph import composites, layers, moves
 from fastnorm._graph.einsum import einsum
 from fastnorm._graph.ir import Node, require
-from fastnorm._graph.sizes import is_static
+from fastnorm._graph.sizes import broadcast, is_static
 from fastnorm.torch._capture.operators.call import Call, Table
 
 
@@ -32,8 +32,8 @@ def _grouped_mm(at: Call, x: Node, weight: Node, offs: Node, bias: None = None, 
     return layers.grouped_linear(x, stack, offs)
 
 
-def _add_product(at: Call, x: Node, a: Node, b: Node, *, beta: float = 1, alpha: float = 1) -> Node:
-    y = layers.matmul(a, b) * alpha
+def _add_product(at: Call, x: Node, batch1: Node, batch2: Node, *, beta: float = 1, alpha: float = 1) -> Node:
+    y = layers.matmul(batch1, batch2) * alpha
     return y + x * beta if beta else y
 
 
@@ -71,8 +71,17 @@ def _instance_norm(
     )
 
 
+def _cosine_similarity(at: Call, x1: Node, x2: Node, dim: int = 1, eps: float = 1e-8) -> Node:
+    def unit(x: Node) -> Node:
+        x = moves.expand(composites.widened(at.node(x)), broadcast(x1.shape, x2.shape))
+        return x / layers.reduce(x * x, "add", [dim]).apply("sqrt").apply("max", eps)
+
+    return layers.reduce(unit(x1) * unit(x2), "add", [dim], keepdims=False)
+
+
 def _weight_norm(at: Call, v: Node, g: Node, dim: int = 0) -> Node:
-    return v * (g / layers.reduce(v * v, "add", [axis for axis in range(v.ndim) if axis != dim]).apply("sqrt"))
+    kept = None if dim == -1 else dim % v.ndim
+    return v * (g / layers.reduce(v * v, "add", [axis for axis in range(v.ndim) if axis != kept]).apply("sqrt"))
 
 
 def _attention(
@@ -98,7 +107,7 @@ def _attention(
 
 OPERATORS: Table = {
     "linear": _linear,
-    "matmul mm bmm": lambda at, x, other: layers.matmul(x, other),
+    "matmul mm bmm mv dot": lambda at, x, other: layers.matmul(x, other),
     "grouped_mm": _grouped_mm,
     "addmm baddbmm": _add_product,
     "outer": lambda at, x, other: moves.unsqueeze(at.node(x), 1) * at.node(other),
@@ -110,6 +119,7 @@ OPERATORS: Table = {
     ),
     "batch_norm": _batch_norm,
     "instance_norm": _instance_norm,
+    "cosine_similarity": _cosine_similarity,
     "weight_norm": _weight_norm,
     "scaled_dot_product_attention": _attention,
 }

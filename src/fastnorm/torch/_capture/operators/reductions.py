@@ -108,6 +108,7 @@ OPERATORS: Table = {
     "amin": _plain("min"),
     "any": _reduction(lambda at, x, axes: layers.reduce(x.cast(BOOL), "max", axes)),
     "all": _reduction(lambda at, x, axes: layers.reduce(x.cast(BOOL), "min", axes)),
+    "count_nonzero": _reduction(lambda at, x, axes: layers.reduce(at.node(x.cast(BOOL)), "add", axes)),
     "logsumexp": _reduction(lambda at, x, axes: composites.log_sum_exp(at.node(x), axes)),
     "var": _variance,
     "std": lambda *args, **kwargs: _variance(*args, **kwargs).apply("sqrt"),

@@ -1,6 +1,7 @@
 """Views, and functions that only rearrange elements."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -55,12 +56,33 @@ def _narrow(at: Call, x: Node, dim: int, start: Any, length: Any) -> Node:
     return moves.narrow(x, dim, start, length)
 
 
-def _split(at: Call, x: Node, sizes: Any, dim: int = 0) -> list[Node]:
+def _split(at: Call, x: Node, split_size: Any, dim: int = 0) -> list[Node]:
+    sizes = split_size
     if not isinstance(sizes, (list, tuple)):
         count = max(operator.index((x.shape[dim] + sizes - 1) // sizes), 1)
         last = x.shape[dim] - sizes * (count - 1)
         sizes = [sizes] * (count - 1) + [sizes if last == sizes else last]
     return moves.split(x, dim, listed([sizes]))
+
+
+def _tensor_split(at: Call, x: Node, parts: Any, dim: int = 0) -> list[Node]:
+    if isinstance(parts, (list, tuple)):
+        return [moves.cut(x, dim, *bounds) for bounds in itertools.pairwise([0, *listed([parts]), None])]
+    size, spare = divmod(x.shape[dim], count := operator.index(integer(parts)))
+    return moves.split(x, dim, [size + 1 if index < spare else size for index in range(count)])
+
+
+def _move_axes(at: Call, x: Node, source: Any, destination: Any) -> Node:
+    sources, places = ([normal_axis(axis, x.ndim) for axis in listed([each])] for each in (source, destination))
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return moves.transpose(x, order)
+
+
+def _broadcast(at: Call, *given: Any) -> list[Node]:
+    tensors = given[0] if isinstance(given[0], (list, tuple)) else given
+    return [moves.expand(each, broadcast(*(other.shape for other in tensors))) for each in tensors]
 
 
 def _cat(at: Call, tensors: Sequence[Node], dim: int = 0, *, axis: int | None = None) -> Node:
@@ -101,8 +123,7 @@ def _pad(at: Call, x: Node, pad: Sequence[int], mode: str = "constant", value: A
 def _meshgrid(at: Call, *given: Any, indexing: str | None = None) -> list[Node]:
     vectors = given[0] if isinstance(given[0], (list, tuple)) else given
     axes = [1, 0, *range(2, len(vectors))] if indexing == "xy" and len(vectors) > 1 else range(len(vectors))
-    lines = [moves.along(vector, axis, len(vectors)) for vector, axis in zip(vectors, axes, strict=True)]
-    return [moves.expand(line, broadcast(*(each.shape for each in lines))) for line in lines]
+    return _broadcast(at, [moves.along(each, axis, len(vectors)) for each, axis in zip(vectors, axes, strict=True)])
 
 
 def _pixel_shuffle(at: Call, x: Node, upscale_factor: int) -> Node:
@@ -138,7 +159,7 @@ VIEWS: Table = {
     "t T": lambda at, x: moves.transpose(x, range(x.ndim)[::-1]),
     "mT": lambda at, x: moves.swap_last(x),
     "permute": lambda at, x, *order, dims=None: moves.transpose(x, listed(order, dims)),
-    "movedim moveaxis": lambda at, x, source, destination: moves.move_axis(x, source, destination),
+    "movedim moveaxis": _move_axes,
     "squeeze": _squeeze,
     "unsqueeze": lambda at, x, dim: moves.unsqueeze(x, dim),
     "expand broadcast_to": _expand,
@@ -146,6 +167,7 @@ VIEWS: Table = {
     "narrow": _narrow,
     "select": lambda at, x, dim, index: moves.select(x, dim, integer(index)),
     "split split_with_sizes": _split,
+    "tensor_split": _tensor_split,
     "chunk": lambda at, x, chunks, dim=0: _split(at, x, (x.shape[dim] + chunks - 1) // chunks, dim),
     "unbind": lambda at, x, dim=0: [moves.select(x, dim, index) for index in range(x.shape[dim])],
     "detach data": lambda at, x: x,
@@ -170,6 +192,7 @@ OPERATORS: Table = (
         "roll": _roll,
         "pad": _pad,
         "meshgrid": _meshgrid,
+        "broadcast_tensors": _broadcast,
         "pixel_shuffle": _pixel_shuffle,
         "pixel_unshuffle": _pixel_unshuffle,
         "diff": _diff,

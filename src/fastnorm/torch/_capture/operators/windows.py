@@ -1,11 +1,12 @@
-"""Convolutions, pooling and interpolation."""
+"""Convolutions and pooling."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from fastnorm._graph import composites, layers, moves
-from fastnorm._graph.ir import FLOAT32, FLOAT64, Node, require
+from fastnorm._graph import layers, moves
+from fastnorm._graph.ir import Node, require
 from fastnorm.torch._capture.operators.call import Call, Table, listed
 
 
@@ -81,55 +82,36 @@ def _avg_pool(
     return _pool(x, True, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
-def _adaptive_avg_pool(x: Node, output_size: Any) -> Node:
+def _adaptive_pool(how: str, x: Node, output_size: Any) -> Node:
     counts = _each(output_size, x.ndim - 2)
+    require(all(size > 0 for size in (*counts, *x.shape[2:])), "it has no elements")
     if all(count == 1 for count in counts):
-        return layers.reduce(x, "mean", range(2, x.ndim))
+        return layers.reduce(x, how, range(2, x.ndim))
     for axis, count in enumerate(counts, 2):
         size = x.shape[axis]
         if size % count == 0:
-            x = layers.reduce(
-                moves.view_as(x, moves.with_size(x.shape, axis, count, size // count)), "mean", [axis + 1], False
-            )
+            bins = moves.view_as(x, moves.with_size(x.shape, axis, count, size // count))
+            x = layers.reduce(bins, how, [axis + 1], keepdims=False)
         else:
-            bins = [
-                moves.cut(x, axis, at * size // count, ((at + 1) * size + count - 1) // count) for at in range(count)
-            ]
-            x = moves.concat([layers.reduce(each, "mean", [axis]) for each in bins], axis)
+            bounds = [(at * size // count, ((at + 1) * size + count - 1) // count) for at in range(count)]
+            x = moves.concat([layers.reduce(moves.cut(x, axis, *each), how, [axis]) for each in bounds], axis)
     return x
 
 
-def _upsample(taps: Any) -> Callable[..., Node]:
-    """The arguments are the sizes, then whether the corners align unless it is nearest, and then the scales."""
+def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
+    """PyTorch's function returns the indices too, which a layer drops as a rule."""
+    values = _batched(rank, functools.partial(_adaptive_pool, "max"))
+    return lambda *args: (values(*args), None)
 
-    def translate(at: Call, x: Node, sizes: Sequence[int] | None, *rest: Any) -> Node:
-        aligned, scales = taps and rest[0], rest[-1]
-        dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
-        for axis in reversed(range(2, x.ndim)):
-            size, scale = x.shape[axis], scales and scales[axis - 2]
-            count = (
-                listed([sizes])[axis - 2]
-                if sizes
-                else size * int(scale)
-                if scale == int(scale)
-                else math.floor(int(size) * scale)
-            )
-            if count == size:
-                continue
-            old, new, steps = (
-                at.graph.scalar(size, dtype),
-                at.graph.scalar(count, dtype),
-                moves.iota(at.graph, count).cast(dtype),
-            )
-            ratio = 1 / scale if scale and (taps or count != 2 * size) else old / new
-            if not taps:
-                x = composites.nearest(x, axis, (steps * ratio).apply("floor"))
-            else:
-                places = steps * ((old - 1) / (new - 1).apply("max", 1)) if aligned else (steps + 0.5) * ratio - 0.5
-                x = composites.interpolate(x, axis, places, taps)
-        return x
 
-    return translate
+def _columns(x: Node, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Node:
+    x = moves.pad(x, [(0, 0), (0, 0), *((each, each) for each in _each(padding, 2))])
+    for axis, taps, gap, step in zip((3, 2), *(_each(each, 2)[::-1] for each in (kernel_size, dilation, stride)), strict=True):
+        count = (x.shape[axis] - gap * (taps - 1) - 1) // step + 1
+        require(count > 0, "its window is too large")
+        x = moves.take(x, moves.unsqueeze(moves.iota(x.graph, taps), 1) * gap + moves.iota(x.graph, count) * step, axis)
+    x = moves.move_axis(x, 4, 3)
+    return moves.view_as(x, (x.shape[0], math.prod(x.shape[1:4]), math.prod(x.shape[4:])))
 
 
 OPERATORS: Table = {
@@ -141,10 +123,9 @@ OPERATORS: Table = {
             "conv_transpose{}d": _conv_transpose,
             "max_pool{}d": _max_pool,
             "avg_pool{}d": _avg_pool,
-            "adaptive_avg_pool{}d": _adaptive_avg_pool,
+            "adaptive_avg_pool{}d": functools.partial(_adaptive_pool, "mean"),
         }.items()
     },
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _upsample(None),
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _upsample(composites.linear_taps),
-    "upsample_bicubic2d": _upsample(composites.cubic_taps),
+    **{f"adaptive_max_pool{rank}d": _adaptive_max_pool(rank) for rank in (1, 2, 3)},
+    "im2col": _batched(2, _columns),
 }
