@@ -65,6 +65,10 @@ def _around_a_layer(layer: Any) -> Any:
     return mixed(LayerBlock, layer.__class__)
 
 
+def _calls_its_children(module: nn.Module) -> bool:
+    return bool(module._modules) and type(module).forward is not nn.Module.forward
+
+
 def _make_a_block(module: nn.Module) -> None:
     """If it has a forward pass of several operations."""
     if isinstance(
@@ -76,7 +80,7 @@ def _make_a_block(module: nn.Module) -> None:
     if isinstance(module, Layer):
         if module._modules:
             module.__class__ = _around_a_layer(module)
-    elif has_own_class_forward(module) or (module._modules and type(module).forward is not nn.Module.forward):
+    elif has_own_class_forward(module) or isinstance(module, nn.RNNBase) or _calls_its_children(module):
         _give_class(module, Block)
 
 

@@ -64,8 +64,7 @@ def _block_outcome(block: nn.Module) -> tuple[str, str]:
     way = runner.way()
     if way is None or way.reason:
         return "python", way.reason if way else runner.reason
-    if way.recordings:
-        latest = way.recordings[0]
+    if latest := way.latest:
         unfolded = sum(node.label.endswith("batch_norm") for node in latest.executable.chains)
         folded = [f"batch norm folded: {latest.batch_norms - unfolded} of {latest.batch_norms}"] * bool(
             latest.batch_norms

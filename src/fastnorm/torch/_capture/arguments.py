@@ -53,9 +53,10 @@ def _form_of_layers(classes: tuple[type, ...], names: tuple[Any, ...], kinds: tu
 class Arguments:
     """Calls with equal keys differ only in their `leaves`, which are tensors and the counters of caches."""
 
-    __slots__ = ("_places", "cached", "holders", "key", "leaves")
+    __slots__ = ("_places", "args", "cached", "holders", "key", "kwargs", "leaves")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], symbolic_ints: bool) -> None:
+        self.args, self.kwargs = args, kwargs
         self.key: list[Any] = [len(args), *kwargs]
         self.leaves: list[Any] = []
         self.holders: list[Any] = []  # the lists, dicts and objects, which the call may change
@@ -175,7 +176,7 @@ _Step = Callable[[list[Any]], Any]
 class Outcome:
     """Builds what a call returned and changed. It works on a list: the leaves, the holders, and then what it adds.
 
-    `computed` are the tensors and `Int` objects that a program has to supply.
+    `computed` are the tensors and `Int` objects that a program has to supply. It holds them until it is sealed.
     """
 
     def __init__(
@@ -193,7 +194,19 @@ class Outcome:
         self._result = self._slot(result, 0)
         for holder, kept in before.changed():
             self._add_change(holder, *kept)
-        del self._slots, self._lasting, self._alive
+
+    def make_view(self, tensor: Tensor, whole: Tensor, *place: Any) -> None:
+        """One of `computed` is instead taken from another tensor, by `as_strided`."""
+        at = self.computed_slots.index(self._slots[id(tensor)])
+        slot, later, self._steps = self.computed_slots.pop(at), self._steps, []
+        del self.computed[at]
+        parts = [self._slot(each, 0) for each in (whole, *place)]
+        self._steps += (slot, lambda slots: torch.as_strided(*[slots[each] for each in parts])), *later
+
+    def seal(self) -> list[Any]:
+        computed = self.computed
+        del self._slots, self._lasting, self._alive, self.computed
+        return computed
 
     def _new_slot(self, thing: Any, start: Any = None) -> int:
         self._alive.append(thing)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fastnorm.torch._bridge.routes import MIRRORS, is_plain_call
-from fastnorm.torch._capture.dynamo import GraphRunner, mended
+from fastnorm.torch._capture.graphs import GraphRunner, mended
 from fastnorm.torch._layers.layer import at_its_size
 
 
@@ -28,5 +28,5 @@ def backend(
     frozen, stepwise = bool(options.pop("freeze", False)), _on_the_kernels(graph)
     if options:
         raise ValueError(f"options has {min(options)!r}, expected only 'freeze'")
-    runner = GraphRunner(graph, folds=frozen, frozen=frozen, otherwise=stepwise)
+    runner = GraphRunner(graph, stepwise, folds=frozen, frozen=frozen)
     return lambda *given: runner(*given) if is_plain_call() else stepwise(*given)

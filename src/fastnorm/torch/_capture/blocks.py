@@ -8,7 +8,7 @@ from torch import jit, nn
 
 from fastnorm.torch._bridge.routes import is_plain_call
 from fastnorm.torch._capture.dynamo import Traced, is_worth_tracing
-from fastnorm.torch._capture.provenance import is_library
+from fastnorm.torch._capture.provenance import OUTPUT_CAPTURING, is_library
 from fastnorm.torch._capture.recorded import Recorded
 from fastnorm.torch._layers.generation import quick_processors
 from fastnorm.torch._layers.layer import Learned, Wrapper
@@ -38,7 +38,7 @@ class Runner(Learned):
             elif foreign is None:
                 self._way = Recorded(self.module, skip_padding=skips)
             elif is_worth_tracing(self.module):
-                self._way = Traced(skips)
+                self._way = Traced(self.module, skips)
             else:
                 self.reason = (
                     f"{type(foreign).__name__} is not a library's, and has too little work of its own to trace"
@@ -48,7 +48,7 @@ class Runner(Learned):
 
 def _is_collected_from() -> bool:
     """Whether a `transformers` model that runs as Python is collecting its layers' outputs, through their hooks."""
-    capturing = sys.modules.get("transformers.utils.output_capturing")
+    capturing = sys.modules.get(OUTPUT_CAPTURING)
     return bool(capturing and capturing._active_collector.get())
 
 

@@ -1,20 +1,21 @@
 """Code of no known library: Dynamo turns it into a pure graph, which is then recorded."""
 
 import builtins
-import copy
+import dataclasses
 import functools
-import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from fastnorm.torch._bridge.routes import recording
+from fastnorm.torch._capture.graphs import GraphRunner, mended
 from fastnorm.torch._capture.provenance import is_library
-from fastnorm.torch._capture.recorded import Patience, Recorded
+from fastnorm.torch._capture.recorded import Patience
+from fastnorm.torch._capture.recording import Recording
 
 _SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or it would miss a hook that is added later
@@ -24,7 +25,8 @@ _SETTINGS = {
     "recompile_limit": 16,
     "suppress_errors": False,
 }
-_MOST_OWNERS = 256  # of one graph: the layers of a class, each with its own weights
+_SIZE_SETTINGS = {"use_duck_shape": False}  # or sizes that happen to be equal would have to stay so
+_MOST_TRACES_IN_A_ROW = 4  # as for a block that counts its calls
 
 
 def is_worth_tracing(module: nn.Module) -> bool:
@@ -40,54 +42,14 @@ def is_worth_tracing(module: nn.Module) -> bool:
     return bool(module._modules) and 2 * weight_in_libraries(module) < weight
 
 
-def mended(graph: fx.GraphModule) -> fx.GraphModule:
-    """A copy whose code is right: FX would spell a power of -2 as ``-2 ** x``."""
-    nodes = copy.deepcopy(graph.graph)
-    for node in nodes.nodes:
-        node.meta = {"tensor_dict": node.meta.get("tensor_dict", ())}  # the rest has weak references to the weights
-        if node.target is operator.pow:
-            node.target = pow
-    return fx.GraphModule(graph, nodes)
-
-
-class GraphRunner:
-    """Runs one of Dynamo's graphs. Its `fixed` inputs, the weights, become constants."""
-
-    def __init__(
-        self,
-        graph: fx.GraphModule,
-        folds: bool,
-        frozen: bool,
-        otherwise: Callable[..., Any],
-        skip_padding: bool = False,
-    ) -> None:
-        graph = mended(graph)
-        holders = [node for node in graph.graph.nodes if node.op == "placeholder"]
-        is_fixed = [folds and "_dynamo_static_input_type" in node.meta["tensor_dict"] for node in holders]
-        self._fixed, self._moving = (
-            [at for at, own in enumerate(is_fixed) if own == wanted] for wanted in (True, False)
-        )
-        self._forward, self._frozen, self._otherwise = graph.forward, frozen, otherwise
-        self._constants = [*graph.buffers(), *(each for each in vars(graph).values() if isinstance(each, Tensor))]
-        self._skip_padding = skip_padding
-        self._by_weights: dict[tuple[int, ...], Recorded] = {}
-        self.latest: Recorded | None = None
-
-    def __call__(self, *inputs: Any) -> Any:
-        weights = [inputs[at] for at in self._fixed]
-        if (recorded := self._by_weights.get(key := tuple(map(id, weights)))) is None:
-            if len(self._by_weights) >= (_MOST_OWNERS if self._frozen else 1):
-                self._by_weights = {}
-            recorded = self._by_weights[key] = Recorded(
-                (*weights, *self._constants), is_graph=True, frozen=self._frozen, skip_padding=self._skip_padding
-            )
-
-        def forward(*moving: Any) -> Any:
-            given = dict(enumerate(inputs)) | dict(zip(self._moving, moving, strict=True))
-            return self._forward(*given.values())
-
-        self.latest = recorded
-        return recorded(forward, tuple([inputs[at] for at in self._moving]), {}, lambda *_: self._otherwise(*inputs))
+def _structure(module: nn.Module) -> list[Any]:
+    """What a user would change to remove something that Dynamo cannot trace: a layer, a hook or a flag."""
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    own = [(id(each), *each._forward_hooks, *each._forward_pre_hooks) for each in module.modules()]
+    flags = [
+        value for each in module.modules() for value in vars(each).values() if value is None or type(value) is bool
+    ]
+    return [*map(len, hooks), *own, *flags]
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -104,55 +66,96 @@ def _dynamo() -> Any:
     return torch._dynamo
 
 
-class Traced:
+@functools.cache
+def _patchers() -> list[Callable[[], Callable[[], None]]]:
+    """Each applies settings for this thread, and returns the function that takes them back."""
+    sizes: Any = fx.experimental._config
+    return [_dynamo().config._make_closure_patcher(**_SETTINGS), sizes._make_closure_patcher(**_SIZE_SETTINGS)]
+
+
+class _Backend:
+    """Dynamo's cache holds it, so it must not lead back to the model."""
+
     def __init__(self, skip_padding: bool) -> None:
         self._skip_padding = skip_padding
-        self._graphs: list[GraphRunner] = []
-        self._patience, self.reason = Patience(), ""
-        self._compiled: Any = None
+        self.traces = 0
+        self.latest: GraphRunner | None = None
+
+    def __call__(self, graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        self.traces += 1
+        runner = GraphRunner(graph, mended(graph).forward, folds=True, frozen=False, skip_padding=self._skip_padding)
+
+        def run(*inputs: Any) -> Any:
+            self.latest = runner
+            return runner(*inputs)
+
+        return run
+
+
+@dataclasses.dataclass
+class _Kind:
+    patience: Patience = dataclasses.field(default_factory=Patience)
+    untraceable: list[Any] | None = None  # the structure with which Dynamo gave up
+    traces_in_a_row: int = 0
+
+
+class Traced:
+    def __init__(self, module: nn.Module, skip_padding: bool) -> None:
+        self._module, self._backend = module, _Backend(skip_padding)
+        self._kinds: dict[Hashable, _Kind] = {}
+        self.reason = ""  # why the latest call ran as Python, if it did
 
     @property
-    def recordings(self) -> list[Any]:
-        return [each for graph in self._graphs if graph.latest for each in graph.latest.recordings]
+    def latest(self) -> Recording | None:
+        runner = self._backend.latest
+        return runner.latest.latest if runner and runner.latest else None
 
-    def _compile(self) -> Any:
-        graphs, skips = (
-            self._graphs,
-            self._skip_padding,
-        )  # not `self`, since Dynamo's cache would keep the model from being collected
-
-        def backend(graph: fx.GraphModule, _: Sequence[Any]) -> GraphRunner:
-            graphs.append(
-                GraphRunner(graph, folds=True, frozen=False, otherwise=mended(graph).forward, skip_padding=skips)
-            )
-            return graphs[-1]
-
+    @functools.cached_property
+    def _compiled(self) -> Any:
         # Dynamo keeps its work with the code object, and puts names into the globals.
         own = FunctionType(_call.__code__.replace(), {"__name__": __name__, "__builtins__": vars(builtins)})
-        return torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
+        return torch.compile(own, backend=self._backend, fullgraph=True, dynamic=True)
 
     def __call__(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self._patience.is_due():
-            dynamo, self._compiled = _dynamo(), self._compiled or self._compile()
-            try:
-                with recording, dynamo.config.patch(_SETTINGS):
-                    result = self._compiled(function, args, kwargs)
-            except (
-                dynamo.exc.TorchDynamoException,
-                dynamo.exc.FailOnRecompileLimitHit,
-            ) as error:  # before anything ran
-                reason = f"Dynamo cannot trace it ({str(error).strip().splitlines()[0]})"
-            else:
-                self.reason = next(
-                    (each.latest.reason for each in self._graphs if each.latest and each.latest.reason), ""
-                )
-                if self.reason:
-                    self._patience.fail(self.reason)
-                    for each in self._graphs:
-                        each.latest = each.latest if each.latest and not each.latest.reason else None
-                return result
-            result = function(*args, **kwargs)
-            self.reason = reason
-            self._patience.fail(reason)
-            return result
-        return function(*args, **kwargs)
+        given, wants_gradients = (*args, *kwargs.values()), torch.is_grad_enabled()
+        if wants_gradients and torch._C._any_requires_grad(*given):
+            self.reason = "it has to give a gradient"
+            return function(*args, **kwargs)
+        key = wants_gradients, self._module.training, *kwargs, *map(type, given)
+        kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
+        if not self._is_due(kind):
+            self.reason = kind.patience.reason
+            return function(*args, **kwargs)
+        errors = _dynamo().exc
+        try:
+            return self._run(kind, function, args, kwargs)
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:  # before anything ran
+            reason = f"Dynamo cannot trace it ({str(error).strip().splitlines()[0]})"
+        result = function(*args, **kwargs)  # if this raises too, the call was at fault
+        self.reason, kind.untraceable = reason, _structure(self._module)
+        kind.patience.fail(reason)
+        return result
+
+    def _is_due(self, kind: _Kind) -> bool:
+        """Tracing takes seconds, so it is tried again only after a change."""
+        if not kind.patience.is_due():
+            return False
+        if kind.untraceable and kind.untraceable == _structure(self._module):
+            kind.patience.fail(kind.patience.reason)
+            return False
+        kind.untraceable = None
+        return True
+
+    def _run(self, kind: _Kind, function: Any, args: Any, kwargs: Any) -> Any:
+        backend, traces, undoers = self._backend, self._backend.traces, [patch() for patch in _patchers()]
+        try:
+            with recording:
+                result = self._compiled(function, args, kwargs)
+        finally:
+            for undo in undoers:
+                undo()
+        kind.traces_in_a_row = kind.traces_in_a_row + 1 if backend.traces > traces else 0
+        self.reason = backend.latest.reason if backend.latest else "it computes nothing"
+        if self.reason or kind.traces_in_a_row >= _MOST_TRACES_IN_A_ROW:
+            kind.patience.fail(self.reason or "each call needs another graph")
+        return result

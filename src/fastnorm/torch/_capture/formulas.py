@@ -15,6 +15,7 @@ from fastnorm.torch._bridge.routes import MIRRORS, PassingMode, is_plain_call
 from fastnorm.torch._capture.arguments import Arguments
 from fastnorm.torch._capture.provenance import is_library
 from fastnorm.torch._capture.recording import Recording
+from fastnorm.torch._capture.transcript import Transcript
 from fastnorm.torch._capture.weights import Constants
 from fastnorm.torch._layers.layer import (
     Learned,
@@ -75,26 +76,25 @@ class _Formulas(Learned):
         self.found, self.tries = list[tuple[Recording, Any]](), 0
 
     def kernel(self, forward: Any, x: Tensor) -> Any:
-        call: Any = (x,), {}, Arguments((x,), {}, False)
+        arguments = Arguments((x,), {}, False)
         with torch.no_grad():
             for recording, kernel in self.found:
-                if recording.fits(call[2]):
+                if recording.fits(arguments):
                     return kernel
             self.tries += 1
             if self.tries > _MOST_TRIES or not x.is_contiguous():
                 return None
             try:
                 with planning_lock:
-                    recording = Recording(
-                        functools.partial(forward, self.module), call, self.module, Constants(live=True), Arena()
-                    )
+                    function = functools.partial(forward, self.module)
+                    transcript = Transcript(function, arguments, self.module, Constants(live=True))
+                    recording = Recording(transcript, Arena())
             except (RefusalError, RuntimeError, TypeError):  # the last two as the module's own code will raise again
                 return None
-        is_one_tensor, recording.expected = recording.returns_one_tensor, []
-        self.found.append(
-            (recording, _kernel_for(recording.executable.nodes[-1], self.module) if is_one_tensor else None)
-        )
-        return self.found[-1][1]
+        is_one_tensor = transcript.is_one_tensor and len(transcript.nodes) == 1
+        kernel = _kernel_for(recording.executable.nodes[-1], self.module) if is_one_tensor else None
+        self.found.append((recording, kernel))
+        return kernel
 
 
 def formula_of(module: nn.Module) -> str | None:

@@ -7,7 +7,8 @@ import contextlib
 import functools
 import gc
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import nn
 from fastnorm._runtime.signals import deferred_signals
 
 LIBRARIES = {"torch", "transformers", "kernels", "sentence_transformers", "diffusers", "timm", "monai"}
+OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _HELPERS = {
     "fastnorm",
     "numba",
@@ -24,7 +26,7 @@ _HELPERS = {
     "packaging",
     "huggingface_hub",
     "typing_extensions",
-    *sys.stdlib_module_names,
+    *sys.stdlib_module_names - {"random", "secrets", "uuid", "queue", "unittest"},
 }
 _IMPURE_NAMES = {"random", "print", "_callback_from_stance"}  # builtins show no frame, and the last starts a compiler
 _PURE_BUILTINS = {"torch", "math", "_operator"}
@@ -44,11 +46,21 @@ def is_library(module_name: str) -> bool:
     return _package(module_name) in LIBRARIES or _package(module_name) == "fastnorm"
 
 
+def has_hooks(*tables: Mapping[int, Any]) -> bool:
+    """A hook is there for its effect, whoever wrote it. Those with which `transformers` fills its results have none."""
+    homes = (getattr(hook, "__globals__", {}).get("__name__") for table in tables for hook in table.values())
+    return any(home != OUTPUT_CAPTURING for home in homes)
+
+
 def is_hidden_code(thing: Any) -> bool:
     """Whether a call of it could do anything, and yet show no frame of Python."""
     while isinstance(thing, (functools.partial, MethodType, staticmethod)):
         thing = thing.func if isinstance(thing, functools.partial) else thing.__func__
-    if isinstance(thing, (type, FunctionType)) or not callable(thing) or isinstance(type(thing).__call__, FunctionType):
+    if (
+        isinstance(thing, (type, FunctionType, weakref.ref))
+        or not callable(thing)
+        or isinstance(type(thing).__call__, FunctionType)
+    ):
         return False
     home = getattr(thing, "__module__", None) or getattr(getattr(thing, "__objclass__", None), "__module__", None)
     is_wrapper = hasattr(thing, "__wrapped__") and not isinstance(thing, BuiltinFunctionType)  # as by `lru_cache`
@@ -70,11 +82,13 @@ class Witness:
 
     def _check_setting(self, given: dict[str, Any]) -> None:
         if id(given["self"]) in self._modules:
-            old, new = vars(given["self"]).get(given["name"], self), given.get("value")
+            module, name = given["self"], given["name"]
+            old = vars(module).get(name, module._buffers.get(name, self))
+            new = given.get("value", given.get("tensor", given))
             if type(old) in (int, float) and isinstance(new, type(old)) and old == new:
                 given["value"] = old  # in place of a size
             elif old is not new:
-                raise StopRecording(f"it sets the attribute {given['name']!r}")
+                raise StopRecording(f"it sets the attribute {name!r}")
 
     def enter(self, frame: FrameType, *_: Any) -> Any:
         code = frame.f_code

@@ -12,16 +12,15 @@ from fastnorm._graph.ir import RefusalError, require
 from fastnorm._graph.memory import Arena
 from fastnorm._runtime.jit import planning_lock
 from fastnorm.torch._capture.arguments import Arguments
-from fastnorm.torch._capture.recording import MISS, STALE, Recording, StateChangedError
+from fastnorm.torch._capture.recording import MISS, STALE, Recording
+from fastnorm.torch._capture.transcript import StateChangedError, Transcript
 from fastnorm.torch._capture.weights import Constants
 
 _MOST_KINDS = 32  # of calls, beyond which the oldest is forgotten
 _MOST_RECORDINGS = 24  # at once. Each later one has to be earned:
 _CALLS_PER_RECORDING = 100
 _TOLERANCE, _COARSE_TOLERANCE = 2e-3, 0.2  # of the first results; the second for 16-bit floats and quantised weights
-_arenas: weakref.WeakValueDictionary[None, Arena] = (
-    weakref.WeakValueDictionary()
-)  # all blocks share one while any lives
+_arenas = weakref.WeakValueDictionary[None, Arena]()  # all blocks share one while any lives
 
 
 @dataclasses.dataclass
@@ -63,17 +62,14 @@ def _agree(got: Any, real: Any, tolerance: float, has_gaps: bool) -> bool:
 
 class Recorded:
     def __init__(self, root: Any, is_graph: bool = False, frozen: bool = False, skip_padding: bool = False) -> None:
-        """`root` leads to all that the function may read. A graph's ints are sizes, and its results may be views."""
+        """`root` leads to all that the function may read. A graph's ints are sizes."""
         self._root, self._is_graph, self._constants = root, is_graph, Constants(frozen)
         self._skip_padding = skip_padding
         self._kinds: dict[Hashable, _Kind] = {}
         self._credit = _MOST_RECORDINGS * _CALLS_PER_RECORDING
         self._arena = _arenas.setdefault(None, Arena())
         self.reason = ""  # why the latest call ran as Python, if it did
-
-    @property
-    def recordings(self) -> list[Recording]:
-        return [each for kind in list(self._kinds.values()) for each in kind.recordings]
+        self.latest: Recording | None = None
 
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], otherwise: Any = None
@@ -96,21 +92,22 @@ class Recorded:
                 self._kinds, self._constants = {key: (kind := _Kind())}, Constants(self._constants.frozen)
                 break
             if computed is not MISS:
-                self.reason = ""
+                self.reason, self.latest = "", recording
                 return recording.finish(arguments, computed)
         if self._credit < _CALLS_PER_RECORDING or not kind.patience.is_due():
             self.reason = kind.patience.reason or "its calls keep taking new paths"
             return otherwise(*args, **kwargs)
         try:
             with planning_lock:
-                recording, computed = self._record(function, (args, kwargs, arguments))
+                recording, computed = self._record(function, arguments)
         except RefusalError as refusal:
             reason = str(refusal)
         except Exception as error:
             reason = f"while it was recorded, it raised {type(error).__name__}: {error}"
         else:
             self._credit -= _CALLS_PER_RECORDING
-            self.reason, kind.recordings = "", (recording, *kind.recordings[: _MOST_RECORDINGS - 1])
+            self.reason, self.latest = "", recording
+            kind.recordings = recording, *kind.recordings[: _MOST_RECORDINGS - 1]
             return recording.finish(arguments, computed)
         result = otherwise(*args, **kwargs)  # if this raises too, the call was at fault
         self.reason = reason
@@ -121,22 +118,22 @@ class Recorded:
         self._kinds = dict([*self._kinds.items()][1 - _MOST_KINDS :]) | {key: (kind := _Kind())}
         return kind
 
-    def _record(self, function: Callable[..., Any], call: Any) -> tuple[Recording, Sequence[Any]]:
+    def _record(self, function: Callable[..., Any], arguments: Arguments) -> tuple[Recording, Sequence[Any]]:
+        """With its first results, which have been held against the real call's."""
         try:
-            recording = Recording(
-                function, call, self._root, self._constants, self._arena, self._is_graph, self._skip_padding
-            )
+            transcript = Transcript(function, arguments, self._root, self._constants)
         except StateChangedError:
-            recording = Recording(
-                function, call, self._root, self._constants, self._arena, self._is_graph, self._skip_padding
-            )
-        computed, expected, recording.expected = recording.compute(call[2]), recording.expected, []
+            transcript = Transcript(function, arguments, self._root, self._constants)
+        recording = Recording(transcript, self._arena, self._skip_padding)
+        computed = recording.compute(arguments)
         require(isinstance(computed, list), "it branches on a value that rounding changes")
         is_coarse = any(node.dtype.itemsize == 2 for node in recording.executable.nodes)
         is_coarse |= any(getattr(store.packed(), "quantize", None) for store in self._constants.stores.values())
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
         require(
-            all(_agree(*pair, tolerance, self._skip_padding) for pair in zip(computed, expected, strict=True)),
+            all(
+                _agree(*pair, tolerance, self._skip_padding) for pair in zip(computed, transcript.expected, strict=True)
+            ),
             "its graph gave another result",
         )
         return recording, computed

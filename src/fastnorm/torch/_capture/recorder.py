@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -17,7 +17,7 @@ from fastnorm._graph import layers
 from fastnorm._graph.ir import Graph, Node, RefusalError, require
 from fastnorm._plan.size import value_of
 from fastnorm.torch._bridge.host import DTYPES
-from fastnorm.torch._capture.aliases import Value
+from fastnorm.torch._capture.aliases import Value, View
 from fastnorm.torch._capture.operators import COPIES_OR_VIEWS, EFFECTS, OPERATORS, VIEWS, canonical
 from fastnorm.torch._capture.operators.call import Call
 from fastnorm.torch._capture.provenance import StopRecording
@@ -38,7 +38,6 @@ _SIZES: dict[str, Any] = {
     "len": lambda x: shown(x.shape[0]),
 }
 _LOOKS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero"}
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _DRAWS = {"rand", "randn"}
 
 
@@ -55,9 +54,53 @@ def _concrete(thing: Any) -> Any:
     return value_of(thing.size) if type(thing) is Int else thing
 
 
-def _own_name(function: Any) -> str:
-    name = getattr(function, "__name__", "")
-    return function.__self__.__name__ if name == "__get__" else name
+def _fixed(thing: Any) -> Any:
+    return int(thing) if type(thing) is Int else thing
+
+
+def _unknown(base: Node) -> Node:
+    raise RefusalError("it shares memory in an unusual way")
+
+
+class _Use:
+    """One call of one of PyTorch's functions."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if "input" in kwargs and not args:
+            args, kwargs = (kwargs["input"],), {key: each for key, each in kwargs.items() if key != "input"}
+        self.function, self.args, self.kwargs = function, args, kwargs
+        own = getattr(function, "__name__", "")
+        self.own: str = function.__self__.__name__ if own == "__get__" else own
+        self.name, self.writes, is_reflected = canonical(self.own)
+        self.operands = args[::-1] if is_reflected else args
+        self.is_method = getattr(function, "__qualname__", "").startswith("Tensor") or self.own.startswith("__")
+
+    @property
+    def entry(self) -> Callable[..., Any] | None:
+        if hasattr(self.function, "_schema") or hasattr(self.function, "overloads"):  # anyone may give these any name
+            return None
+        return (self.is_method and OPERATORS.get(f"Tensor.{self.name}")) or OPERATORS.get(self.name)
+
+    @property
+    def is_to_be_entered(self) -> bool:
+        """Whether it is written in Python, of other functions."""
+        is_known = self.is_method and (self.name in OPERATORS or self.name in _SIZES)
+        return isinstance(self.function, FunctionType) and not is_known
+
+    def run(self) -> Any:
+        return self.function(*_mapped(_concrete, self.args), **_mapped(_concrete, self.kwargs))
+
+
+def _matched(node: Node, real: Tensor) -> Node:
+    """In the real result's type."""
+    require(real.dtype in DTYPES and real.is_cpu, f"no kernel takes its result of {real.dtype} on {real.device}")
+    require(real.grad_fn is None, "it has to give a gradient")
+    require(tuple(map(value_of, node.shape)) == real.shape, "this form of it is not native")
+    return node.cast(DTYPES[real.dtype])
+
+
+def _shares_memory(real: Tensor, other: Any) -> bool:
+    return type(other) in (Tensor, nn.Parameter) and torch._C._is_alias_of(other, real)  # type: ignore[attr-defined]
 
 
 class Recorder(TorchFunctionMode):
@@ -95,117 +138,107 @@ class Recorder(TorchFunctionMode):
         require(not isinstance(thing, np.ndarray), "it reads a NumPy array")
         return thing.size if type(thing) is Int else thing.item() if isinstance(thing, np.generic) else thing
 
+    def note(self, real: Tensor, value: Value) -> None:
+        self._made[real], value.layout = value, (real.shape, real.stride(), real.storage_offset())
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own, kwargs = _own_name(function), kwargs or {}
-        name, writes, is_reflected = canonical(own)
+        use = _Use(function, args, kwargs := kwargs or {})
         if isinstance(function, torch.jit.ScriptFunction) and hasattr(function, "_torchdynamo_inline"):
             with self:
                 return function._torchdynamo_inline(*args, **kwargs)
-        is_method = getattr(function, "__qualname__", "").startswith("Tensor.") or own.startswith("__")
-        if isinstance(function, FunctionType) and not (is_method and (name in OPERATORS or name in _SIZES)):
+        if use.is_to_be_entered:
             with self:
                 return redispatch_function(function, types, args, kwargs)
         witness = sys.gettrace()
         sys.settrace(None)
         try:
-            if "input" in kwargs and not args:
-                args, kwargs = (kwargs["input"],), {key: each for key, each in kwargs.items() if key != "input"}
-            return self._record(function, own, name, writes, is_reflected, args, kwargs)
+            return self._record(use)
         except RefusalError as refusal:
-            raise StopRecording(f"{own}: {refusal}") from None
+            raise StopRecording(f"{use.own}: {refusal}") from None
         finally:
             sys.settrace(witness)
 
-    def _record(
-        self, function: Any, own: str, name: str, writes: bool, is_reflected: bool, args: Any, kwargs: Any
-    ) -> Any:
-        def run() -> Any:
-            return function(*_mapped(_concrete, args), **_mapped(_concrete, kwargs))
+    def _record(self, use: _Use) -> Any:
+        if use.own in _LOOKS:
+            return self._look(use)
+        if use.name in _SIZES:
+            return _SIZES[use.name](self.value(use.args[0]).read(), *use.args[1:], **use.kwargs)
+        if use.name in _FIXED_FACTS and (use.name != "type" or len(use.args) + len(use.kwargs) == 1):
+            return self._fact(use)
+        if use.name == "equal":
+            return self._equal(use)
+        if use.name in _DRAWS and not use.writes:
+            return self._draw(use)
+        return self._operate(use)
 
-        if name in _SIZES and own not in _LOOKS:
-            return _SIZES[name](self.value(args[0]).read(), *args[1:], **kwargs)
-        if name in _FIXED_FACTS and (name != "type" or len(args) + len(kwargs) == 1):
-            for each in args:
-                if isinstance(each, Tensor):
-                    self.value(each)  # so that it is guarded
-            return run()
-        if own in _LOOKS:
-            return self._look(self.value(args[0]).read(), args[0], own, run())
-        if name == "equal":
-            return self._equal(args, run())
-        if name in _DRAWS and not writes:
-            require("generator" not in kwargs and "out" not in kwargs, "it has a generator of its own")
-            plain = _mapped(lambda each: int(each) if type(each) is Int else each, args)
-            self.draws.append(lambda: function(*plain, **kwargs))
-            self._made[real := run()] = Value(None)
+    def _fact(self, use: _Use) -> Any:
+        for each in use.args:
+            if isinstance(each, Tensor):
+                self.value(each)  # so that it is guarded
+        return use.run()
+
+    def _draw(self, use: _Use) -> Any:
+        """As when a layer is dropped only in training. The generator must move on all the same."""
+        require("generator" not in use.kwargs and "out" not in use.kwargs, "it has a generator of its own")
+        function, (args, kwargs) = use.function, _mapped(_fixed, (use.args, use.kwargs))
+        self.draws.append(lambda: function(*args, **kwargs))
+        self.note(real := use.run(), Value(None))
+        return real
+
+    def _check_before_running(self, use: _Use) -> None:
+        name, kwargs = use.name, use.kwargs
+        require(use.entry, "it has no native form")
+        require(kwargs.get("out") is None and not kwargs.get("requires_grad"), "it has an `out`, or wants a gradient")
+        require(not torch.is_autocast_enabled("cpu"), "it is under autocast")
+        if use.writes:
+            require(name not in VIEWS | COPIES_OR_VIEWS, "it changes a tensor's shape in place")
+            require(not self.value(use.args[0]).root.is_outside, "it writes to an argument or to the model's state")
+        if name in EFFECTS:
+            require(not EFFECTS[name](*use.args, **kwargs), "it draws random numbers, or is in training")
+
+    def _operate(self, use: _Use) -> Any:
+        self._check_before_running(use)
+        entry: Any = use.entry
+        operands, options = _mapped(self._symbolic, (use.operands, use.kwargs))
+        if (real := use.run()) is NotImplemented:
             return real
-        require(
-            name in OPERATORS and not hasattr(function, "_schema") and not hasattr(function, "overloads"),
-            "it has no native form",
-        )
-        require(
-            kwargs.get("out") is None and not torch.is_autocast_enabled("cpu"), "it has an `out`, or is under autocast"
-        )
-        require(not writes or name not in VIEWS | COPIES_OR_VIEWS, "it changes a tensor's shape in place")
-        require(
-            not writes or not self.value(args[0]).root.is_outside, "it writes to an argument or to the model's state"
-        )
-        require(name not in EFFECTS or not EFFECTS[name](*args, **kwargs), "it draws random numbers, or is in training")
-        self.batch_norms += name == "batch_norm"
-        operands, options = (
-            _mapped(self._symbolic, args[::-1] if is_reflected else args),
-            _mapped(self._symbolic, kwargs),
-        )
-        real = run()
-        if real is NotImplemented:
-            return real
-        call = Call(
-            self.graph, self.weights.constants, args[::-1] if is_reflected else args, args[0] if writes else real
-        )
+        call = Call(self.graph, self.weights.constants, use.operands, use.args[0] if use.writes else real)
 
         def translate(first: Any = None) -> Any:
-            given = operands if first is None else (first, *operands[1:])
             try:
-                return OPERATORS[name](call, *given, **options)
+                return entry(call, *(operands if first is None else (first, *operands[1:])), **options)
             except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise RefusalError(f"this form of it is not native ({type(error).__name__}: {error})") from error
 
-        self.graph.label = f"{self._layer()}: {own}".removeprefix(": ")
+        self.graph.label = f"{self._layer()}: {use.own}".removeprefix(": ")
+        self.batch_norms += use.name == "batch_norm"
         nodes = translate()
         call.forget_tensors()
-        if writes:
-            self.value(args[0]).write(self._like(nodes, args[0]))
-            return real
-        if isinstance(real, Tensor):
-            return self._note(real, nodes, name, args, translate, call.is_view)
-        for index, (each, node) in enumerate(zip(real, nodes, strict=True)):
-            self._note(each, node, name, args, lambda base, index=index: translate(base)[index], call.is_view)  # type: ignore[misc]
+        if use.writes:
+            require(nodes.shape == operands[0].shape, "its result does not fit")
+            self.value(use.args[0]).write(_matched(nodes, use.args[0]))
+        elif isinstance(real, Tensor):
+            return self._result(use, real, nodes, translate, call.is_view)
+        else:
+            for index, (each, node) in enumerate(zip(real, nodes, strict=True)):
+                self._result(use, each, node, lambda base, at=index: translate(base)[at], call.is_view)  # type: ignore[misc]
         return real
 
-    @staticmethod
-    def _like(node: Node, real: Tensor) -> Node:
-        require(
-            real.dtype in DTYPES and real.is_cpu and not real.requires_grad,
-            f"no kernel takes its result of {real.dtype}",
-        )
-        require(tuple(map(value_of, node.shape)) == real.shape, "this form of it is not native")
-        return node.cast(DTYPES[real.dtype])
-
-    def _note(
-        self, real: Tensor, node: Node, name: str, args: Any, view: Callable[[Node], Node], is_view: bool
-    ) -> Tensor:
-        node = self._like(node, real)
-        if name in COPIES_OR_VIEWS and is_view:
-            real = real.detach() if real is args[0] else real  # for another shape it may be a copy
-            self._made[real] = Value(node, self.value(args[0]), view, certain=False)
-        elif any(real is each for each in args):
+    def _result(self, use: _Use, real: Tensor, node: Node | None, view: View, is_view: bool) -> Tensor:
+        """Note what it holds, and whose memory it shares."""
+        node = node and _matched(node, real)
+        first: Any = use.args[0] if use.args else None
+        if use.name in COPIES_OR_VIEWS and is_view:
+            real = real.detach() if real is first else real  # for another shape it may be a copy
+            self.note(real, Value(node, self.value(first), view, False, is_copy=not _shares_memory(real, first)))
+        elif any(real is each for each in tree_leaves((use.args, use.kwargs))):
             require(node is self.value(real).read(), "this form of it is not native")
-        elif name in VIEWS and is_view:
-            self._made[real] = Value(node, self.value(args[0]), view)
+        elif use.name in VIEWS and is_view:
+            self.note(real, Value(node, self.value(first), view))
+        elif sources := [each for each in tree_leaves((use.args, use.kwargs)) if _shares_memory(real, each)]:
+            self.note(real, Value(node, self.value(sources[0]), view if sources[0] is first else _unknown, False))
         else:
-            given = tree_leaves(args) if real._is_view() or name in EFFECTS or name == "einsum" else ()
-            source = next((x for x in given if type(x) is Tensor and _is_alias_of(x, real)), None)
-            self._made[real] = Value(node, None if source is None else self.value(source), view, certain=False)
+            self.note(real, Value(node))
         return real
 
     def _expect(self, node: Node, values: np.ndarray) -> None:
@@ -215,8 +248,9 @@ class Recorder(TorchFunctionMode):
         if not differs.constant:
             self.checks.append(layers.check_none(differs))
 
-    def _look(self, node: Node, tensor: Tensor, own: str, seen: Any) -> Any:
-        if node.op == "sizes" and own == "item":
+    def _look(self, use: _Use) -> Any:
+        node, seen = self.value(tensor := use.args[0]).read(), use.run()
+        if node.op == "sizes" and use.own == "item":
             return shown(node.number)
         if isinstance(seen, bool):
             self._expect(node.cast(bool), np.full(tensor.shape, seen))
@@ -224,8 +258,9 @@ class Recorder(TorchFunctionMode):
             self._expect(node, view_of(tensor).copy())
         return seen
 
-    def _equal(self, tensors: Any, seen: bool) -> bool:
-        a, b = map(self._symbolic, tensors)
+    def _equal(self, use: _Use) -> Any:
+        (a, b), seen = map(self._symbolic, use.args), use.run()
+        require(a.dtype == b.dtype, "it compares two types")
         if a.shape == b.shape:
-            self._expect(layers.reduce(a.apply("eq", b.cast(a.dtype)), "min", range(a.ndim), False), np.array(seen))
+            self._expect(layers.reduce(a.apply("eq", b), "min", range(a.ndim), False), np.array(seen))
         return seen

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastnorm._graph.sizes import quotient, settled
-from fastnorm._plan.size import Size, value_of
+from fastnorm._plan.size import Size
 
 
 def shown(size: Any) -> Any:
@@ -101,8 +101,7 @@ class Int(torch.SymInt):
     __sym_float__ = __float__
 
     def __repr__(self) -> str:
-        """For messages, which end the recording."""
-        return repr(value_of(self.size))
+        return repr(int(self))
 
     def __format__(self, spec: str) -> str:
-        return format(value_of(self.size), spec)
+        return format(int(self), spec)

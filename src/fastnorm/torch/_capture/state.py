@@ -1,5 +1,6 @@
 """All that a recorded call may have read besides its arguments, and whether any of it has changed since."""
 
+import functools
 import gc
 import itertools
 from collections.abc import Iterable, Mapping
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fastnorm._graph.ir import require
 from fastnorm._runtime.watching import Untouched, checker
-from fastnorm.torch._capture.provenance import is_hidden_code, is_library
+from fastnorm.torch._capture.provenance import has_hooks, is_hidden_code, is_library
 
 _UNREAD = {name for name in vars(nn.Module()) if name.endswith(("_hooks", "_set", "_kwargs", "_called"))}
 _UNREAD -= {"_forward_hooks", "_forward_pre_hooks"}
@@ -33,6 +34,10 @@ class State:
         self._entries: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._instances: list[tuple[Any, type, Any]] = []
         self._of_modules: set[int] = set()
+        self._root = root
+        if isinstance(root, nn.Module):
+            hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+            require(not root._modules or not has_hooks(*hooks), "every module has a hook")
         self._add(root, 0)
         self.seal(())
 
@@ -79,6 +84,10 @@ class State:
                 self._lists.append((thing, tuple(thing)))
             elif isinstance(thing, set):
                 self._sets.append((thing, set(thing)))
+        if isinstance(thing, MethodType):
+            parts.append(thing.__self__)
+        elif isinstance(thing, functools.partial):
+            parts += thing.func, thing.args, thing.keywords
         is_code = isinstance(thing, (type, ModuleType, FunctionType, MethodType, Tensor))
         if not is_code and type(getattr(thing, "__dict__", None)) is dict:
             self._add_instance(thing)
@@ -107,6 +116,10 @@ class State:
         require(
             is_library(type(module).__module__), f"{type(module).__name__} is not of a library that is known to be pure"
         )
+        if module is not self._root:  # whose own hooks run before and after
+            require(
+                not has_hooks(module._forward_hooks, module._forward_pre_hooks), f"a {type(module).__name__} has a hook"
+            )
         self.modules.add(id(module))
         self._add_instance(module)
         own = vars(module)

@@ -7,7 +7,18 @@ results, one that is None has no native form, and must not be read.
 
 import functools
 
-from fastnorm.torch._capture.operators import creation, elementwise, indexing, layers, losses, recurrent, reductions, sampling, shapes, windows
+from fastnorm.torch._capture.operators import (
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    losses,
+    recurrent,
+    reductions,
+    sampling,
+    shapes,
+    windows,
+)
 from fastnorm.torch._capture.operators.call import Table
 
 OPERATORS: Table = {

@@ -22,8 +22,14 @@ def _as_tensor(x: Node, numbers: Any) -> Node:
 def _items(x: Node, index: Any) -> list[Any]:
     """One for each axis, and None for a new one."""
     is_many = isinstance(index, tuple) or (isinstance(index, list) and any(type(each) is not int for each in index))
-    require(not (is_many and isinstance(index, list) and any(isinstance(each, Size) for each in index)), "its index is unusual")
-    items = [_as_tensor(x, each) if isinstance(each, (list, tuple, range)) else each for each in (index if is_many else [index])]
+    require(
+        not (is_many and isinstance(index, list) and any(isinstance(each, Size) for each in index)),
+        "its index is unusual",
+    )
+    items = [
+        _as_tensor(x, each) if isinstance(each, (list, tuple, range)) else each
+        for each in (index if is_many else [index])
+    ]
     for each in items:
         require(not isinstance(each, bool) and getattr(each, "dtype", INT64).kind == "i", "its shape depends on a mask")
     rest = [slice(None)] * (x.ndim - sum(each is not None and each is not ... for each in items))

@@ -1,5 +1,7 @@
 """Losses, which a model computes when it is given labels."""
 
+from collections.abc import Callable
+
 from fastnorm._graph import composites, layers, moves
 from fastnorm._graph.composites import where, widened
 from fastnorm._graph.ir import Node, require
@@ -33,8 +35,11 @@ def _log_likelihood(
     return total / count
 
 
-def _error(at: Call, x: Node, target: Node) -> Node:
-    return widened(at.node(x)) - widened(at.node(target))
+def _distance(of_error: Callable[[Node], Node]) -> Callable[..., Node]:
+    def translate(at: Call, x: Node, target: Node, reduction: int) -> Node:
+        return _reduced(of_error(widened(at.node(x)) - widened(at.node(target))), reduction)
+
+    return translate
 
 
 def _logistic(at: Call, x: Node, target: Node, weight: Node | None, pos_weight: Node | None, reduction: int) -> Node:
@@ -50,7 +55,7 @@ OPERATORS: Table = {
     "cross_entropy_loss": lambda at, x, *rest: _log_likelihood(
         at, composites.log_softmax(x, [min(x.ndim - 1, 1)]), *rest
     ),
-    "mse_loss": lambda at, x, target, reduction: _reduced(composites.power(_error(at, x, target), 2), reduction),
-    "l1_loss": lambda at, x, target, reduction: _reduced(abs(_error(at, x, target)), reduction),
+    "mse_loss": _distance(lambda error: error * error),
+    "l1_loss": _distance(abs),
     "binary_cross_entropy_with_logits": _logistic,
 }

@@ -100,6 +100,11 @@ def _histogram(at: Call, x: Node, bins: int = 100, min: float = 0, max: float = 
     return layers.reduce(is_in.cast(x.dtype), "add", [0], keepdims=False)
 
 
+def _bucketize(at: Call, x: Node, boundaries: Node, *, out_int32: bool = False, right: bool = False) -> Node:
+    x, boundaries = moves.unsqueeze(x.cast(dtype := at.common_type()), -1), boundaries.cast(dtype)
+    return layers.reduce(at.node(~(x < boundaries if right else x <= boundaries)), "add", [-1], keepdims=False)
+
+
 OPERATORS: Table = {
     "sum": _plain("add"),
     "mean": _plain("mean"),
@@ -120,6 +125,7 @@ OPERATORS: Table = {
     "topk": _top,
     "sort": _sort,
     "argsort": lambda *args, **kwargs: _sort(*args, **kwargs)[1],
+    "bucketize": _bucketize,
     "histc": _histogram,
     "cumsum": lambda at, x, dim=None, *, dtype=None, axis=None: layers.running(
         at.node(x), "add", axis if dim is None else dim

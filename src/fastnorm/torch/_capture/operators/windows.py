@@ -106,7 +106,9 @@ def _adaptive_max_pool(rank: int) -> Callable[..., Any]:
 
 def _columns(x: Node, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Node:
     x = moves.pad(x, [(0, 0), (0, 0), *((each, each) for each in _each(padding, 2))])
-    for axis, taps, gap, step in zip((3, 2), *(_each(each, 2)[::-1] for each in (kernel_size, dilation, stride)), strict=True):
+    for axis, taps, gap, step in zip(
+        (3, 2), *(_each(each, 2)[::-1] for each in (kernel_size, dilation, stride)), strict=True
+    ):
         count = (x.shape[axis] - gap * (taps - 1) - 1) // step + 1
         require(count > 0, "its window is too large")
         x = moves.take(x, moves.unsqueeze(moves.iota(x.graph, taps), 1) * gap + moves.iota(x.graph, count) * step, axis)
