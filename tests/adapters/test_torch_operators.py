@@ -47,7 +47,7 @@ torch.cat([x, i], -2), torch.cat([x.new_zeros(0), x], dim=1), torch.stack((x, y)
 x.tile((2,)), x.repeat_interleave(2, 2), x.repeat_interleave(n), x.flip(0, -2), x.roll((1, -3), (1, 2)), x.roll(4)
 F.pad(x, (1, -2, 0, n), value=3), F.pad(x, (1, 2, 2, 1), "reflect"), F.pad(x, (0, 1, 3, 0), "replicate")
 F.pad(x, (1, 1, 2, 0), "circular"), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[:, :, :2], 2), x.diff(2, 2), m.diff()
-torch.meshgrid(x[0, 0, 0], y[0, 0, :, 0], indexing="xy"), torch.meshgrid([i[0, 0, 0] + 1, i[0, 0, :, 0]], indexing="ij")
+torch.meshgrid(-x[0, 0, 0], -y[0, 0, :, 0], indexing="xy"), torch.meshgrid([-i[0, 0, 0], -i[0, 1, 0]], indexing="ij")
 x[..., None, 1::2], x[-1, :, -3:], x[:, :, n // 2 : n + 5], x[:, [3, -1]], x[:, i[0, 0, 0] - 4], x[0, :, :, i[0, 0]]
 x[:, i[0, 0], :, i[0, 1]], x[:, :, i[0, 0] % 2, i[0, 1]], x[torch.arange(b), i[:, 0, 0, 0]], F.embedding(i, w)
 x.index_select(-1, i[0, 0, 0]), x.gather(1, i[:, :2]), x.take_along_dim(i[:1], -1), F.one_hot(i, 5)

@@ -12,6 +12,7 @@ from fastnorm.torch._bridge.packed import PackedTensor
 from fastnorm.torch._capture.blocks import Block, Runner
 from fastnorm.torch._capture.formulas import Converted, calls_attention, formula_of
 from fastnorm.torch._capture.recorded import Recorded
+from fastnorm.torch._capture.recording import Recording
 from fastnorm.torch._layers.huggingface import asks_the_registry, attention_objection
 from fastnorm.torch._layers.layer import is_ours
 from fastnorm.torch._layers.standard import OURS, objection, torch_class, unserved_option
@@ -59,38 +60,44 @@ def _foldable_norms(block: nn.Module) -> int:
     )
 
 
+def _graph_detail(recording: Recording) -> str:
+    facts = [line.strip() for line in summary([recording.executable])]
+    if recording.batch_norms:
+        unfolded = sum(node.label.endswith("batch_norm") for node in recording.executable.chains)
+        facts.insert(0, f"batch norm folded: {recording.batch_norms - unfolded} of {recording.batch_norms}")
+    return ", ".join(facts) or "one program"
+
+
 def _block_outcome(block: nn.Module) -> tuple[str, str]:
     runner = Runner.of(block)
     way = runner.way()
     if way is None or way.reason:
         return "python", way.reason if way else runner.reason
-    if latest := way.latest:
-        unfolded = sum(node.label.endswith("batch_norm") for node in latest.executable.chains)
-        folded = [f"batch norm folded: {latest.batch_norms - unfolded} of {latest.batch_norms}"] * bool(
-            latest.batch_norms
-        )
-        return "graph", ", ".join([*folded, *(line.strip() for line in summary([latest.executable]))]) or "one program"
+    if way.latest:
+        return "graph", _graph_detail(way.latest)
+    if isinstance(way, Recorded) and (reason := way.objection()):
+        return "python", reason
     plan = "recorded" if isinstance(way, Recorded) else "traced by Dynamo"
     expected = f", expecting a batch norm folded in {count} of its layers" if (count := _foldable_norms(block)) else ""
-    return "planned", f"not called yet; it will be {plan} as one graph{expected}"
+    return "planned", f"its first call will be {plan} as one graph if it can be{expected}"
 
 
-def _lines(name: str, module: nn.Module, seen: set[int], is_in_graph: bool = False) -> Iterator[_Line]:
+def _lines(name: str, module: nn.Module, seen: set[int], graph: Runner | None = None) -> Iterator[_Line]:
+    """`graph` is that of the block around the module which runs as one."""
     if id(module) in seen:
         return
     seen.add(id(module))
-    if is_in_graph and isinstance(module, Block) and Runner.of(module).has_run:
-        is_in_graph = False  # the parent has been passed over, as by `generate`
-    if isinstance(module, Block) and not is_in_graph:
+    # A block may have been called past its parent since, as by `generate`.
+    if isinstance(module, Block) and (graph is None or Runner.of(module).called_at > graph.called_at):
         verdict, detail = _block_outcome(module)
-        is_in_graph = verdict != "python"
+        graph = None if verdict == "python" else Runner.of(module)
         yield verdict, detail, name, module
-    if is_in_graph and _packing(module):
+    if graph and _packing(module):
         yield "replaced", _packing(module), name, module
-    elif not is_in_graph and (outcome := _layer_outcome(module)):
+    elif not graph and (outcome := _layer_outcome(module)):
         yield *outcome, name, module
     for own, child in module.named_children():
-        yield from _lines(f"{name}.{own}" if name else own, child, seen, is_in_graph)
+        yield from _lines(f"{name}.{own}" if name else own, child, seen, graph)
 
 
 def report(model: nn.Module) -> str:

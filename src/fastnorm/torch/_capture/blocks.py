@@ -1,5 +1,6 @@
 """The class that a module of an optimised model takes on, so that its forward pass runs as one program if it can."""
 
+import itertools
 import sys
 from types import MethodType
 from typing import Any, ClassVar
@@ -14,16 +15,17 @@ from fastnorm.torch._layers.generation import quick_processors
 from fastnorm.torch._layers.layer import Learned, Wrapper
 
 SKIPS_PADDING = "_fastnorm_skips_padding"  # stored models hold this attribute
+_clock = itertools.count(1)  # orders the calls of blocks, for `report`
 
 
 class Runner(Learned):
     """Chooses how a block is shown to be pure: by the provenance of its classes, by Dynamo, or not at all."""
 
-    __slots__ = "_way", "has_run", "reason"
+    __slots__ = "_way", "called_at", "reason"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.reason, self.has_run = "", False
+        self.reason, self.called_at = "", 0
         self._way: Recorded | Traced | None = None
 
     def way(self) -> Recorded | Traced | None:
@@ -53,9 +55,11 @@ def _is_collected_from() -> bool:
 
 
 def _as_one_program(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if is_plain_call() and not _is_collected_from() and (way := (runner := Runner.of(module)).way()):
-        runner.has_run = True
-        return way(MethodType(forward, module), args, kwargs)
+    if is_plain_call() and not _is_collected_from():
+        runner = Runner.of(module)
+        runner.called_at = next(_clock)
+        if way := runner.way():
+            return way(MethodType(forward, module), args, kwargs)
     return forward(module, *args, **kwargs)
 
 

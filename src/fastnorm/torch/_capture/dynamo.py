@@ -4,6 +4,7 @@ import builtins
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any
@@ -73,23 +74,24 @@ def _patchers() -> list[Callable[[], Callable[[], None]]]:
     return [_dynamo().config._make_closure_patcher(**_SETTINGS), sizes._make_closure_patcher(**_SIZE_SETTINGS)]
 
 
-class _Backend:
-    """Dynamo's cache holds it, so it must not lead back to the model."""
+class _Graphs:
+    """Those that Dynamo has made of one block."""
 
     def __init__(self, skip_padding: bool) -> None:
-        self._skip_padding = skip_padding
-        self.traces = 0
+        self.skip_padding, self.runners = skip_padding, list[GraphRunner]()
         self.latest: GraphRunner | None = None
 
-    def __call__(self, graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        self.traces += 1
-        runner = GraphRunner(graph, mended(graph).forward, folds=True, frozen=False, skip_padding=self._skip_padding)
 
-        def run(*inputs: Any) -> Any:
-            self.latest = runner
-            return runner(*inputs)
+def _backend(graphs: _Graphs, graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+    """Dynamo's caches outlive the model, so `graphs` is a weak proxy, and nothing else leads to the weights."""
+    index = len(graphs.runners)
+    graphs.runners.append(GraphRunner(graph, mended(graph).forward, True, False, graphs.skip_padding))
 
-        return run
+    def run(*inputs: Any) -> Any:
+        graphs.latest = runner = graphs.runners[index]
+        return runner(*inputs)
+
+    return run
 
 
 @dataclasses.dataclass
@@ -101,20 +103,21 @@ class _Kind:
 
 class Traced:
     def __init__(self, module: nn.Module, skip_padding: bool) -> None:
-        self._module, self._backend = module, _Backend(skip_padding)
+        self._module, self._graphs = module, _Graphs(skip_padding)
         self._kinds: dict[Hashable, _Kind] = {}
         self.reason = ""  # why the latest call ran as Python, if it did
 
     @property
     def latest(self) -> Recording | None:
-        runner = self._backend.latest
+        runner = self._graphs.latest
         return runner.latest.latest if runner and runner.latest else None
 
     @functools.cached_property
     def _compiled(self) -> Any:
         # Dynamo keeps its work with the code object, and puts names into the globals.
         own = FunctionType(_call.__code__.replace(), {"__name__": __name__, "__builtins__": vars(builtins)})
-        return torch.compile(own, backend=self._backend, fullgraph=True, dynamic=True)
+        backend = functools.partial(_backend, weakref.proxy(self._graphs))
+        return torch.compile(own, backend=backend, fullgraph=True, dynamic=True)
 
     def __call__(self, function: Any, args: Any, kwargs: Any) -> Any:
         given, wants_gradients = (*args, *kwargs.values()), torch.is_grad_enabled()
@@ -147,15 +150,15 @@ class Traced:
         return True
 
     def _run(self, kind: _Kind, function: Any, args: Any, kwargs: Any) -> Any:
-        backend, traces, undoers = self._backend, self._backend.traces, [patch() for patch in _patchers()]
+        graphs, traces, undoers = self._graphs, len(self._graphs.runners), [patch() for patch in _patchers()]
         try:
             with recording:
                 result = self._compiled(function, args, kwargs)
         finally:
             for undo in undoers:
                 undo()
-        kind.traces_in_a_row = kind.traces_in_a_row + 1 if backend.traces > traces else 0
-        self.reason = backend.latest.reason if backend.latest else "it computes nothing"
+        kind.traces_in_a_row = kind.traces_in_a_row + 1 if len(graphs.runners) > traces else 0
+        self.reason = graphs.latest.reason if graphs.latest else "it computes nothing"
         if self.reason or kind.traces_in_a_row >= _MOST_TRACES_IN_A_ROW:
             kind.patience.fail(self.reason or "each call needs another graph")
         return result

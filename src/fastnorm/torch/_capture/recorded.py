@@ -13,6 +13,7 @@ from fastnorm._graph.memory import Arena
 from fastnorm._runtime.jit import planning_lock
 from fastnorm.torch._capture.arguments import Arguments
 from fastnorm.torch._capture.recording import MISS, STALE, Recording
+from fastnorm.torch._capture.state import State
 from fastnorm.torch._capture.transcript import StateChangedError, Transcript
 from fastnorm.torch._capture.weights import Constants
 
@@ -71,6 +72,14 @@ class Recorded:
         self.reason = ""  # why the latest call ran as Python, if it did
         self.latest: Recording | None = None
 
+    def objection(self) -> str:
+        """Why no call can be recorded, as far as that shows without making one."""
+        try:
+            State(self._root)
+        except RefusalError as refusal:
+            return str(refusal)
+        return ""
+
     def __call__(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], otherwise: Any = None
     ) -> Any:
@@ -124,16 +133,15 @@ class Recorded:
             transcript = Transcript(function, arguments, self._root, self._constants)
         except StateChangedError:
             transcript = Transcript(function, arguments, self._root, self._constants)
-        recording = Recording(transcript, self._arena, self._skip_padding)
+        recording, expected = Recording(transcript, self._arena, self._skip_padding), transcript.expected
+        del transcript  # it holds the arguments, and a cache grows in place only if nothing else does
         computed = recording.compute(arguments)
         require(isinstance(computed, list), "it branches on a value that rounding changes")
         is_coarse = any(node.dtype.itemsize == 2 for node in recording.executable.nodes)
         is_coarse |= any(getattr(store.packed(), "quantize", None) for store in self._constants.stores.values())
         tolerance = _COARSE_TOLERANCE if is_coarse else _TOLERANCE
         require(
-            all(
-                _agree(*pair, tolerance, self._skip_padding) for pair in zip(computed, transcript.expected, strict=True)
-            ),
+            all(_agree(*pair, tolerance, self._skip_padding) for pair in zip(computed, expected, strict=True)),
             "its graph gave another result",
         )
         return recording, computed
