@@ -16,6 +16,8 @@ from fastnorm._ops.conv.channels.pixels_plan import (
     box_of,
     extents,
     fill_cycles,
+    in_lines,
+    lines_of,
     needs_no_slab,
     offsets_of,
     pitches_of,
@@ -60,6 +62,7 @@ class ChannelMethod:
         self._terms = self._in_channels * tap_count(self._left)
         self._whole = problem.x.shape[0], *(axis.positions for axis in self._axes)
         self._squares = tuple(map(ceil_div, self._whole, self._square))
+        self._lines = 0 if self._is_depthwise else lines_of(self._x, self._in_channels, self._wide)
         if self._is_depthwise:
             self._in_place = self._x.element is self._wide and has_channels_last(self._x)
         else:
@@ -104,7 +107,7 @@ class ChannelMethod:
         sizes, vectors = extents(self._axes, block), ceil_div(channels, wide.lanes)
         if self._is_depthwise and self._in_place:
             sizes = 0, 0, 0, 0
-        cycles = ConvChannels.UNIT + fill_cycles(self._x, sizes, inputs, wide)  # a product in place waits as long
+        cycles = ConvChannels.UNIT + fill_cycles(self._x, sizes, inputs, wide, self._lines)  # in place too
         cycles += (
             self._components
             * phases
@@ -228,6 +231,8 @@ class ChannelMethod:
         squares = tuple(counts)
         block, inputs = self._block(squares), channel_block if self._is_depthwise else self._in_channels
         pixels = pixels_job(self._x, self._axes, block, inputs, wide, self._in_place)
+        if self._lines and not self._in_place:
+            pixels = in_lines(pixels, extents(self._axes, block), inputs, self._lines)
         job = Convolution(
             x=pixels,
             boxes=Boxes(Extent(*self._whole), Extent(*block)),

@@ -8,12 +8,12 @@ from fastnorm._ops.common.rows import fill
 from fastnorm._ops.conv.boxes import Box, Extent, each_place
 from fastnorm._ops.conv.taps import Taps, Terms
 from fastnorm._ops.gemm import tile
-from fastnorm._simd.control import loop, when
+from fastnorm._simd.control import cases, loop, when
 from fastnorm._simd.element import INDEX
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import Int, Value, Var, clamp, select
+from fastnorm._simd.value import Int, Value, Var, clamp, maximum, select
 
 
 class Strides(NamedTuple):
@@ -51,6 +51,7 @@ class Pixels(NamedTuple):
     pitches: Strides  # of the slab
     panel_stride: Int  # in the slab, from one panel of channels to the next
     size: Int  # of the slab; 0 if the input is read where it lies
+    lines: Int = 0  # if not 0, a row of the slab keeps the input's order: this many lines, each copied in one piece
 
     def buffer(self) -> Buffer:
         wide = self.data.element.wide
@@ -59,6 +60,18 @@ class Pixels(NamedTuple):
     def source(self, box: Box, channel: Int) -> Pointer:
         starts = map(Reading.start, self.axes, box.first[1:])
         return self.data + self.strides.offset((box.first.samples, *starts), channel)
+
+
+def _copy(pixels: Pixels, source: Pointer, width: Int, channels: Int, out: Pointer) -> None:
+    pitch, lanes = pixels.pitches.width, out.element.lanes
+    for is_line in cases(pixels.lines != 0):
+        if is_line:
+            for span in spans(width * pitch, lanes):
+                source.prefetch(span.at + pixels.strides.height)
+                out[Span(span.at, lanes)] = source[span]
+        else:
+            inside = View(source, pixels.strides.width, pixels.strides.channels)
+            pack(width, channels, inside, Panels(out, pitch, pixels.panel_stride))
 
 
 def filled_rows(
@@ -82,13 +95,15 @@ def filled_rows(
             for h in loop(extents[1]):
                 row = slab + pixels.pitches.offset((n, d, h, 0))
                 high = select((d >= low_d) & (d < high_d) & (h >= low_h) & (h < high_h), high_w, low_w)
-                fill(row, low_w * pitch)
-                with when(low_w < high):
-                    inside = View(
-                        source + pixels.strides.offset((n, d, h, low_w)), pixels.strides.width, pixels.strides.channels
-                    )
-                    pack(high - low_w, channels, inside, Panels(row + low_w * pitch, pitch, pixels.panel_stride))
-                fill(row + high * pitch, (extents[2] - high) * pitch)
+                first = source + pixels.strides.offset((n, d, h, low_w))
+                for line in loop(maximum(pixels.lines, 1)):
+                    out = row + line * pixels.pitches.channels
+                    fill(out, low_w * pitch)
+                    with when(low_w < high):
+                        _copy(
+                            pixels, first + line * pixels.strides.channels, high - low_w, channels, out + low_w * pitch
+                        )
+                    fill(out + high * pitch, (extents[2] - high) * pitch)
                 ends = h + 1 == extents[1]
                 yield (n, d, h), source + pixels.strides.offset((n, select(ends, d + 1, d), select(ends, 0, h + 1), 0))
 

@@ -10,7 +10,7 @@ from fastnorm._ops.gemm import tile
 from fastnorm._plan.blocks import even_block
 from fastnorm._plan.operand import Operand, Shape, contiguous_strides
 from fastnorm._plan.plan import Plan, planned
-from fastnorm._plan.size import choose, larger, smaller
+from fastnorm._plan.size import choose, flag, larger, smaller
 from fastnorm._runtime import tuning
 from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._runtime.tuning import ConvChannels
@@ -57,6 +57,20 @@ def pixels_job(x: Operand, axes: Sequence[Reach], block: Shape, channels: int, w
     return Pixels(x.data, strides, readings, pitches_of(sizes, pitch), panel_width(wide), math.prod(sizes) * pitch)
 
 
+def lines_of(x: Operand, channels: int, wide: Element) -> int:
+    """Small pixels are slow to copy singly. Unless they fill a vector, only a product reads them, in any order."""
+    if channels < wide.lanes and x.strides[4] == 1:
+        return channels
+    return flag((x.strides[1] == 1) & (x.strides[4] == channels) & (pixel_pitch(channels, wide) == channels))
+
+
+def in_lines(pixels: Pixels, sizes: Shape, channels: int, lines: int) -> Pixels:
+    """The same slab with its rows in `lines_of`."""
+    if lines == 1:
+        return pixels._replace(lines=1)
+    return pixels._replace(lines=channels, pitches=pixels.pitches._replace(channels=sizes[3], width=1))
+
+
 def without_gaps(x: Operand, axes: Sequence[Reach]) -> tuple[Operand, list[Reach]]:
     """With one tap and no padding, a stride only picks from the input, and a slab need not hold the rest."""
     shape, strides, kept = list(x.shape), list(x.strides), list(axes)
@@ -78,7 +92,9 @@ def box_of(whole: Shape, rows: int, most_depth: int, widest: int) -> Shape:
     return choose(depth * height * width == math.prod(whole[1:]), samples, 1), depth, height, width
 
 
-def fill_cycles(x: Operand, sizes: Shape, channels: int, wide: Element) -> int:
+def fill_cycles(x: Operand, sizes: Shape, channels: int, wide: Element, lines: int = 0) -> int:
+    if lines:
+        return math.prod(sizes[:3]) * (ConvChannels.ROW + ceil_div(sizes[3] * channels, wide.lanes) * ConvChannels.COPY)
     per_vector = ConvChannels.COPY if x.strides[1] == 1 else ConvChannels.TURN
     return math.prod(sizes[:3]) * (ConvChannels.ROW + sizes[3] * ceil_div(channels, wide.lanes) * per_vector)
 

@@ -79,12 +79,13 @@ def write_outputs(
     def between_rows(strides: Strides) -> Value:
         return select(is_last, strides.width, strides.channels)
 
-    epilogue = Epilogue(
-        buffer, results.activation, results.residual, Walk(between_rows(results.residual_strides)), adds_first=True
-    )
+    residual_stride = between_rows(results.residual_strides)
+    epilogue = Epilogue(buffer, results.activation, results.residual, Walk(residual_stride), adds_first=True)
     for place, at in outputs.runs(joined):
         row = room.row_start(*place)
         source = sums.at(row).where(is_last, turned.at(0, row))
         out = Block(results.out + results.strides.offset(at, channel), between_rows(results.strides))
-        shape = select(is_last, length, channels), select(is_last, channels, length)
+        number, each = select(is_last, length, channels), select(is_last, channels, length)
+        is_one_row = (source.row_stride == each) & (out.row_stride == each) & (residual_stride == each)
+        shape = select(is_one_row, 1, number), select(is_one_row, number * each, each)
         finish(source, *shape, out, epilogue, 0, results.residual_strides.offset(at, channel))
