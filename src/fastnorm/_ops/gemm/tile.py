@@ -249,9 +249,9 @@ def multiply(
                 tile = _MicroKernel(height, vector_spans, left, right, element, pace)
                 if b.ahead is not None and height >= _TALL:
                     tile.prefetch(c.at(i, j))
-                    if closing:
-                        with when(closing.residual.data.present):
-                            tile.prefetch(closing.residual.at(i, j))
+                if closing and height >= _TALL:
+                    with when(closing.residual.data.present):
+                        tile.prefetch(closing.residual.at(i, j))
                 tile.add_terms(depth, panel)
                 if addend:
                     with when(addend.data.present):

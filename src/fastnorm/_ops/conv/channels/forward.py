@@ -68,6 +68,7 @@ class Convolution(NamedTuple):
     out_channels: Int
     channel_block: Int
     chunk: Int  # output channels whose sums are in scratch at once
+    cold_boxes: Int  # the first ones, for which the filter comes from memory and so repays prefetching
     winograd: Winograd
     is_depthwise: bool
 
@@ -135,6 +136,7 @@ class _Chunk(NamedTuple):
     group: Value
     first: Value
     channels: Value
+    is_cold: Value
 
 
 def _column(job: Convolution, chunk: _Chunk) -> Value:
@@ -200,7 +202,9 @@ def _sum_directly(
         outputs._replace(size=size), select(results.joins_rows != 0, size.height, 1)
     ):
         patches = Patches(chunk.pixels, scratch.rows + chunk.room.row_start(*place), job.offsets + k)
-        multiply_patches(Product(length, chunk.channels, depth), patches, weights, sums, bias, then, ending)
+        multiply_patches(
+            Product(length, chunk.channels, depth), patches, weights, sums, bias, select(chunk.is_cold, then, 0), ending
+        )
 
 
 def _squares_in(job: Convolution, room: Extent) -> Extent:
@@ -236,7 +240,7 @@ def _sum_by_winograd(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None
         then = select(index + 1 < winograd.components, columns, job.chunk - index * columns) * winograd.terms
         patches = Patches(scratch.inputs + index * winograd.component, scratch.square_rows, winograd.offsets)
         out, nothing = products.at(0, index * job.product_stride), Block(Pointer.null(wide), 0)
-        multiply_patches(sizes, patches, weights, out, nothing, then)
+        multiply_patches(sizes, patches, weights, out, nothing, select(chunk.is_cold, then, 0))
     sums = Block(scratch.sums, job.row_stride)
     transform_outputs(
         winograd.form, squares, chunk.channels, products, job.product_stride, scratch.bias, sums, scratch.spill
@@ -362,4 +366,4 @@ def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Point
             _list_rows(job, room, listed, scratch)
         for first, channels in blocks(begin, end, job.chunk):
             own = pixels + (first - begin) if job.is_depthwise else pixels
-            _convolve_chunk(job, _Chunk(box, room, own, group, first, channels), scratch)
+            _convolve_chunk(job, _Chunk(box, room, own, group, first, channels, index < job.cold_boxes), scratch)

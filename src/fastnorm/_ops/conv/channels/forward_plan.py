@@ -233,6 +233,7 @@ class ChannelMethod:
         pixels = pixels_job(self._x, self._axes, block, inputs, wide, self._in_place)
         if self._lines and not self._in_place:
             pixels = in_lines(pixels, extents(self._axes, block), inputs, self._lines)
+        units, nbytes = self._units(self._squares, squares, channel_block), self._filter_bytes(self._out_channels)
         job = Convolution(
             x=pixels,
             boxes=Boxes(Extent(*self._whole), Extent(*block)),
@@ -245,8 +246,8 @@ class ChannelMethod:
             out_channels=self._out_channels,
             channel_block=channel_block,
             chunk=self._chunk(math.prod(squares), channel_block),
+            cold_boxes=choose(nbytes > tuning.Gemm.BLOCK_BYTES, units, flag(nbytes > tuning.Gemm.DIRECT_BYTES)),
             winograd=self._winograd(plan, squares, filters[-1]),
             is_depthwise=self._is_depthwise,
         )
-        units = self._units(self._squares, squares, channel_block)
         plan.run(convolve_pixels, job, units, units * self._unit_cycles(squares, channel_block))

@@ -7,7 +7,7 @@ from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._runtime import tuning
-from fastnorm._simd.control import even_blocks, loop, when
+from fastnorm._simd.control import cases, even_blocks, loop, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span
 from fastnorm._simd.value import Int, Var, constant, fma, maximum, minimum, select
@@ -60,11 +60,21 @@ def multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: B
 
 
 def multiply_block(
-    sizes: Product, a: Patches, b: Matrix, c: Block, addend: Block, next_block: Int = 0, closing: Closing | None = None
+    sizes: Product,
+    a: Patches,
+    b: Matrix,
+    c: Block,
+    addend: Block,
+    next_block: Int | None = 0,
+    closing: Closing | None = None,
 ) -> None:
-    """c = a @ b + addend, where c has room for whole vectors, for a depth that the caches hold."""
+    """c = a @ b + addend, where c has room for whole vectors, for a depth that the caches hold.
+
+    With None for `next_block`, b is cached too, and nothing is prefetched.
+    """
     width = panel_width(c.data.element)
-    right = Right(b.data, width, b.panel_stride, tuning.Gemm.ROWS_AHEAD * width, next_block, padded=True)
+    ahead = None if next_block is None else tuning.Gemm.ROWS_AHEAD * width
+    right = Right(b.data, width, b.panel_stride, ahead, next_block, padded=True)
     tile.multiply(*sizes, Left(a.data, 0, 0, (a.rows, a.offsets)), right, c, addend, None, closing)
 
 
@@ -77,7 +87,7 @@ def multiply_patches(
     then: Int,
     ending: tuple[Block, Closing] | None = None,
 ) -> None:
-    """The same for any depth. Meanwhile, fetch the b that starts `then` further on.
+    """The same for any depth. Meanwhile, fetch the b that starts `then` further on; 0 if b is cached.
 
     With an `ending`, c holds only partial sums, and the whole ones are closed and stored there.
     """
@@ -86,6 +96,7 @@ def multiply_patches(
     for k, count in even_blocks(depth, tuning.Gemm.DEPTH):
         block, left = sizes._replace(depth=minimum(count, sizes.depth)), a._replace(offsets=a.offsets + k)
         is_last = k + count == depth
-        next_block = select(then == 0, 0, select(is_last, then - k * width, count * width))
         to, so_far = out.where(is_last, c), addend.where(k == 0, c)
-        multiply_block(block, left, b.at(k), to, so_far, next_block, closing.only_if(is_last))
+        for is_cached in cases(then == 0):
+            next_block = None if is_cached else select(is_last, then - k * width, count * width)
+            multiply_block(block, left, b.at(k), to, so_far, next_block, closing.only_if(is_last))
