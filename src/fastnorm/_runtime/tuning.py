@@ -189,7 +189,7 @@ class Conv:
     REORDERED_TOGETHER = 4  # input channels that share the reading of a tap's entry
     # In cycles: a vector copied into a slab, written out or transformed; starting on a sheet; and placing a tap.
     COPY, WRITE, TRANSFORM, START, TAP = 4, 2, 4, 200, 60
-    GATHER = 3  # cycles for an element that is copied on its own
+    GATHER, SHUFFLE = 3, 2  # cycles for an element that is copied on its own, and for one of every other
     WEIGHTS, LOW_TILE = 2, 1  # in half vectors of a sheet: fetching its weights, and ending on a tile of one vector
     STRAGGLE_PERCENT = 40  # cores differ in speed, so a team also waits for this much of somebody's last unit
     WINOGRAD_POSITIONS = 256  # of a sample: fewer do not repay transforming the weight
@@ -220,6 +220,7 @@ class ConvChannels:
     GRADIENT_POSITIONS = 256  # of a box, to spread the cost of loading and storing the sums
     # In cycles for a vector: copying it, transposing it, the epilogue, and one component of each transform.
     COPY, TURN, WRITE, TRANSFORM_IN, TRANSFORM_OUT, TRANSFORM_FILTER = 3, 7, 3, 4, 3, 8
+    TURN_SUMS = 3  # cycles to transpose a vector of a direct product's sums, which are still in cache
     SEAM = 16  # cycles for a pixel whose channels two units write, and so share a cache line of
     ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
     PACKED_TERMS, TRANSFORMED_TERMS = 128, 4  # of a unit's panel, so that a narrow filter still occupies a large team

@@ -78,6 +78,7 @@ def _layers() -> Iterator[Example]:
     yield from _layer(Example, "large", (3, 41, 702), 35, 5, stride=3)
     yield from _layer(Example, "first layer", (2, 3, 14, 18), 35, 5, stride=2, last=True)
     yield from _layer(Example, "pointwise", (2, 67, 5, 7), 37, 1, packed=True, last=True, fused=True)
+    yield from _layer(Example, "whole vectors", (2, 3, 10, 14), 48, 3, stride=2, packed=True, last=True)
     yield from _layer(Example, "small squares", (2, 35, 7, 9), 37, 3, fused=True)
     yield from _layer(Example, "large squares", (2, 35, 19, 23), 37, 3, packed=True, last=True, fused=True)
     yield from _layer(Example, "depthwise", (2, 19, 10, 12), 19, 3, groups=19, stride=2, last=True)

@@ -114,12 +114,14 @@ class ChannelMethod:
             * product_cycles(rows, channels, ceil_div(self._terms, phases), wide, tuning.Gemm.DEPTH)
         )
         if self._is_depthwise:
-            cycles += math.prod(block[:3]) * tap_count(self._axes[:2]) * ConvChannels.ROW
-        cycles += self._filter_bytes(channels) // ConvChannels.FILTER_BYTES_PER_CYCLE
+            cycles += math.prod(block[:3]) * tap_count(self._axes[:2]) * self._axes[2].phases * ConvChannels.ROW
+        nbytes = self._filter_bytes(channels)
+        cycles += (nbytes > tuning.Gemm.DIRECT_BYTES) * nbytes // ConvChannels.FILTER_BYTES_PER_CYCLE
         if self._problem.out.strides[1] == 1:
             write = vectors * ConvChannels.WRITE + (channels < self._out_channels) * ConvChannels.SEAM
         else:
-            write = vectors * (ConvChannels.WRITE + ConvChannels.TURN)
+            turn = ConvChannels.TURN if self._form or self._is_depthwise else ConvChannels.TURN_SUMS
+            write = vectors * (ConvChannels.WRITE + turn)
         cycles += math.prod(block) * phases * write
         if not self._form:
             return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size * ConvChannels.SLAB_WEIGHT)

@@ -77,7 +77,7 @@ def position_cycles(problem: Problem, samples: int, may_transform: bool) -> int:
     step = task.x.strides[4] * task.axes[2].hop
     gathered = (step != 1) * (step != 2) * task.x.size
     scattered = has_channels_last(problem.out) * samples * task.out.size // task.out.shape[0]
-    shuffled = (step == 2) * task.x.size
+    shuffled = (step == 2) * Conv.SHUFFLE * task.x.size
     return cycles + weights + shuffled + Conv.GATHER * (gathered + scattered)
 
 
