@@ -1,6 +1,5 @@
 """``python -m fastnorm``."""
 
-import sys
 from importlib.metadata import entry_points
 
 import numpy as np
@@ -40,7 +39,8 @@ def test_the_script_is_the_same_command():
 
 def test_runs_everything_by_default(monkeypatch):
     checked = []
-    monkeypatch.setattr(command, "_check", lambda name, step: checked.append(name) or True)
+    monkeypatch.setattr(command, "_check", lambda name: checked.append(name) or True)
+    monkeypatch.setattr(command, "side_by_side", lambda calls: None)
     assert main([]) == 0
     assert checked == list(DEMOS)
 
@@ -51,19 +51,6 @@ def test_each_row_is_right_and_has_both_times(capsys, op):
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith(f"{op} "))
     assert row.count(" ms") == 2
     assert row.endswith("x")
-
-
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_row_shows_its_place_before_it_compiles(monkeypatch, capsys, is_terminal):
-    silu, shown = fastnorm.silu, []
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
-    monkeypatch.setattr(fastnorm, "silu", lambda x: shown.append(capsys.readouterr().out) or silu(x))
-    assert main(["sum", "silu"]) == 0
-    *_, header, finished, begun = shown[0].split("\n")
-    assert begun.startswith("silu")
-    assert "2/2" in begun
-    assert ("compiling" in begun) == ("\b" in shown[0]) == is_terminal
-    assert len(finished) - 2 * finished.count("\b") == len(header)
 
 
 def test_only_helpers_have_no_case():

@@ -14,7 +14,7 @@ from fastnorm import reference as ref
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import dot_pairs
 from fastnorm._plan import plan, recipes
-from fastnorm._runtime import jit, target
+from fastnorm._runtime import target
 from fastnorm._simd.control import loop
 from fastnorm._simd.element import FLOAT32
 from fastnorm._simd.function import define_entry
@@ -64,15 +64,10 @@ def assembly(monkeypatch):
     def of(name, call, vectors, triple, cpu):
         def intercept(kernel, form):
             if kernel.__name__ == name:
-                raise Planned(define_entry(kernel, form))
+                raise Planned(*define_entry(kernel, form, name))
             return 0
 
-        def keep_module(library, module):
-            modules.append(str(module))
-            raise Planned
-
         fn.silu(ones(1))  # loads the runtime for the real CPU
-        jit.compile_entry(lambda: 0)  # Numba makes a module of its own at the first compilation in a process
         recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
         monkeypatch.setattr(target, "FEATURES", "")  # this CPU's mean nothing to another
@@ -80,11 +75,7 @@ def assembly(monkeypatch):
         monkeypatch.setattr(plan, "kernel_address", intercept)
         with pytest.raises(Planned) as planned:
             call()
-        modules = []
-        monkeypatch.setattr("numba.core.codegen.CPUCodeLibrary.add_ir_module", keep_module)
-        with pytest.raises(Planned):
-            jit.compile_entry(planned.value.args[0])
-        return compile_for(modules[0], triple, cpu)
+        return compile_for(*planned.value.args, triple, cpu)
 
     return of
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from calls import CALLS, FLOAT32, OPERATIONS
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
-from numba.core import event
 from processes import run_alone
 
 import fastnorm
@@ -65,15 +64,14 @@ def exercise(op, dtypes):
 
 
 def late_operations(ops):
-    """Return those that compiled a kernel, or read one from the cache: in an empty cache they would compile."""
+    """Return those that looked for a kernel in the cache: in an empty one they would compile."""
     opened = []
     sys.addaudithook(lambda name, args: name == "open" and str(args[0]).endswith(".kernel") and opened.append(args[0]))
     late = []
     for op in ops:
         opened.clear()
-        with event.install_recorder("numba:run_pass") as recorder:
-            exercise(op, ["float32"])
-        if opened or recorder.buffer:
+        exercise(op, ["float32"])
+        if opened:
             late.append(op)
     return late
 
@@ -96,15 +94,18 @@ def test_the_default_covers_every_operation_in_float32():
     assert run_alone(with_the_defaults, env=TWO_THREADS) == "[]\n"
 
 
+def idle(words, bases, start, stop, scratch):
+    return 0
+
+
 @pytest.fixture
 def planned(monkeypatch):
     """The variants that plans ask for. None is compiled, since the mixtures of types would take minutes."""
     variants = set()
-    idle = jit.entry_point("idle", "", lambda: lambda words, bases, start, stop, scratch: 0)
 
     def record(kernel, form):
         variants.add(f"{kernel.__module__}.{kernel.__name__} {form}")
-        return idle
+        return jit.request_native(idle)
 
     monkeypatch.setattr(plan, "kernel_address", record)
     recipes.forget()
@@ -123,11 +124,11 @@ def test_a_name_covers_its_operation_in_the_types_given_and_their_mixtures(plann
     assert planned - warmed == set()
 
 
-def test_types_may_be_names_or_dtypes():
+def test_types_may_be_names_or_dtypes(planned):
     fastnorm.warmup(["silu"], ["float32"])
-    with event.install_recorder("numba:run_pass") as recorder:
-        fastnorm.warmup(["silu"], [np.float32, FLOAT32])
-    assert not recorder.buffer
+    by_name = set(planned)
+    fastnorm.warmup(["silu"], [np.float32, FLOAT32])
+    assert planned == by_name
 
 
 @pytest.mark.parametrize(

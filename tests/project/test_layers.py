@@ -14,17 +14,17 @@ ROOT = Path(fastnorm.__file__).parent
 FILES = sorted(path.relative_to(ROOT) for path in ROOT.rglob("*.py"))
 
 STACK = ["_graph", "_ops", "_plan", "_simd", "_runtime"]
-PUBLIC = {*fastnorm.__all__, "__version__", "reference"}
+PUBLIC = {*fastnorm.__all__, "__init__", "__version__", "reference"}
 MAY_USE = {
     "__main__": {"_cli"},
-    "_cli": PUBLIC | {"_cli", "_ops"},
+    "_cli": PUBLIC | {"_cli", "onnx", "_ops", "_runtime"},
     "torch": PUBLIC | {"torch", "_graph", "_plan", "_runtime"},
     "onnx": {"onnx", "_graph", "_plan", "_simd", "_runtime"},
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},
     "reference": {"reference"},
 }
-EXAMPLES = {"example", "examples"}  # these lie in the families' folders, but call them as a user does
+EXAMPLES = {"example", "examples"}
 NOT_KERNELS = re.compile(r"(\w+_)?api|examples?|geometry|packed_\w+|(\w+_)?plan")
 CONFINED = {"llvmlite": {"_simd", "_runtime"}, "torch": {"torch"}, "onnx": {"onnx"}}
 
@@ -49,12 +49,12 @@ def names_used(file):
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_imports_point_down(file):
     assert layer_of(file) in MAY_USE, "a new top-level module needs a place in MAY_USE"
-    used = {name[1] for name in names_used(file) if name[0] == "fastnorm" and len(name) > 1}
-    assert used <= (PUBLIC | {"_ops"} if file.stem in EXAMPLES else MAY_USE[layer_of(file)])
+    used = {[*name, "__init__"][1] for name in names_used(file) if name[0] == "fastnorm"}
+    assert used <= MAY_USE[layer_of(file)]
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if file.stem in EXAMPLES or layer_of(file) == "_cli"], ids=str)
-def test_examples_and_the_command_reach_operations_by_their_public_names(file):
+@pytest.mark.parametrize("file", [file for file in FILES if layer_of(file) == "_cli"], ids=str)
+def test_the_command_reaches_operations_by_their_public_names(file):
     for name in names_used(file):
         assert name[:2] != ["fastnorm", "_ops"] or {*EXAMPLES, "families"} & set(name[2:-1]), name
 

@@ -1,7 +1,9 @@
 """The disk cache saves compiling, is never stale, and cannot make a result wrong."""
 
 import itertools
+import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,7 +22,7 @@ assert dx.tolist() == [0, 2, 4, 0, 0, 10, 0, 14], dx
 # A public call first compiles the executor and the pool, for seconds. These take the same road through the cache.
 TINY_ENTRIES = """
 for name in "abc":
-    address = jit.entry_point(name, "", lambda: lambda x: x + 1)
+    address = int(jit.request(name, "", lambda symbol: native.modules_of(lambda x: x + 1, symbol)))
     assert ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_ssize_t)(address)(41) == 42
 """
 SCRIPT = """
@@ -29,7 +31,7 @@ import ctypes
 import numpy as np
 from numba.core import event
 import fastnorm
-from fastnorm._runtime import jit
+from fastnorm._runtime import jit, native
 
 with event.install_recorder("numba:run_pass") as recorder:
     exec({work!r}, globals())
@@ -147,3 +149,26 @@ def test_a_denied_write_is_tried_once_and_leaves_nothing(tmp_path, monkeypatch, 
     monkeypatch.setattr(Path, step, deny)
     disk.save("kernel", "variant", b"code")
     assert (len(tries), list(tmp_path.iterdir())) == (1, [])
+
+
+def test_saving_prunes_the_long_unused_folders_of_other_versions(tmp_path, monkeypatch):
+    def folder(name, days, *files):
+        (path := tmp_path / name).mkdir()
+        for file in "a.kernel", *files:
+            (path / file).touch()
+        os.utime(path, (time.time() - days * 24 * 3600,) * 2)
+        return path
+
+    own, read, old = (folder(digit * 20, 40, "a.draft") for digit in "012")
+    recent, foreign, shared = folder("3" * 20, 20), folder("notes", 40), folder("4" * 20, 40, "notes.txt")
+    monkeypatch.setattr(disk, "folder", lambda: read)
+    disk.load("kernel", "variant")
+    monkeypatch.setattr(disk, "folder", lambda: own)
+    disk.save("kernel", "variant", b"code")
+    assert {path.parent for path in kernels(tmp_path)} == {own, read, recent, foreign}
+    assert not old.exists()
+    assert (shared / "notes.txt").exists()
+
+    shutil.rmtree(own)  # as another version's process might, under one that has run for a month
+    disk.save("kernel", "variant", b"code")
+    assert disk.load("kernel", "variant") == b"code"

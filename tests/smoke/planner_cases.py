@@ -7,6 +7,7 @@ from fastnorm._ops.common.fault import STATUS_WORDS, Fault
 from fastnorm._ops.fused.loop import Expression, Step
 from fastnorm._ops.fused.plan import run_fused
 from fastnorm._ops.gemm import lookup_plan
+from fastnorm._ops.gemm.grouped_plan import plan_grouped_linear
 from fastnorm._ops.gemm.integer import plan as integer
 from fastnorm._ops.gemm.integer.packed_integers import pack_integers
 from fastnorm._ops.gemm.packed_weight import parts_of
@@ -124,6 +125,16 @@ def row_lookup():
     yield written(floats(4, 37), look_up, *arrays, PICKS, status()), table[PICKS]
 
 
+def grouped_product():
+    def multiply(plan, out, x, panels, ends):
+        plan_grouped_linear(plan, x, panels, ends, out, layout=layout)
+
+    x, weights = floats(7, 37), floats(2, 192, 37)  # whole panels on every target
+    arrays, layout = parts_of(fastnorm.pack_weight(weights.reshape(-1, 37)))
+    got = written(floats(7, 192), multiply, x, *arrays, np.array([3, 7]))
+    yield got, np.concatenate([x[:3] @ weights[0].T, x[3:] @ weights[1].T])
+
+
 PLANNER_CASES = [
     indexing,
     positions,
@@ -134,4 +145,5 @@ PLANNER_CASES = [
     exact_integer_product,
     recurrence,
     row_lookup,
+    grouped_product,
 ]

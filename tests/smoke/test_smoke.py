@@ -20,6 +20,7 @@ from planner_cases import PLANNER_CASES
 
 import fastnorm
 from fastnorm import reference
+from fastnorm._ops.common import example
 from fastnorm._plan import recipes
 from fastnorm._runtime import jit
 
@@ -76,7 +77,7 @@ class PlannerCase(NamedTuple):
 
 def variants_needed(case):
     """Return the (kernel, variant) pairs that a case would compile."""
-    needed, compile_for_real = set(), jit.entry_point
+    needed, compile_for_real = set(), jit.request
 
     def record(name, variant, define):
         if not variant:  # the executor and the pool
@@ -88,7 +89,7 @@ def variants_needed(case):
     recipes.forget()
     try:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jit, "entry_point", record)
+            patch.setattr(jit, "request", record)
             case.run()
     finally:
         recipes.forget()
@@ -151,7 +152,7 @@ def run_twin(call, arrays, results):
         return answers[0]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fastnorm, call.op, stand_in)
+        patch.setattr(example, "function_of", lambda name: stand_in)
         expected = call.run(arrays)
     assert answers, "the row did not reach the twin"
     return expected

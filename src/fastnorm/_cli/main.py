@@ -12,15 +12,15 @@ import numpy as np
 
 import fastnorm
 from fastnorm import reference
-from fastnorm._ops.common.example import Demo
+from fastnorm._ops.common.example import FLOAT32, Demo
 from fastnorm._ops.families import all_examples
+from fastnorm._runtime.jit import side_by_side
 
 DEMOS = {example.op: example for example in all_examples() if isinstance(example, Demo)}
 _TOLERANCE = 1e-4  # of a result's largest value; float32 rounding stays some 100 times below it
 _TIMING = 0.1  # seconds, for each contender
 _PAUSE = 0.15  # seconds: BLAS's threads spin for a while after a product, and would slow the next row
 _HEAP_BYTES = 30 << 20  # just under the most that glibc's thresholds adapt to
-_WAITING = "compiling".rjust(11)  # as wide as the time that replaces it
 
 
 def _keep_freed_memory() -> None:
@@ -48,27 +48,22 @@ def _error(result: Any, expected: Any) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _check(name: str, step: str) -> bool:
+def _check(name: str) -> bool:
     """Print one operation's row, and return whether its result is right."""
     demo = DEMOS[name]
-    # The start of the row shows what is being compiled, during the seconds that this takes.
-    waiting = _WAITING + "\b" * len(_WAITING) if sys.stdout.isatty() else ""
-    print(f"{name:<26}{demo.name:<28}{step:>6}{waiting}", end="", flush=True)
     arrays = demo.arrays()
     arguments, options = demo.split(arrays)
     prepared, _ = demo.split(demo.converted(arrays))  # outside the timing
     ours = partial(getattr(fastnorm, name), *prepared, **options)
-    start = time.perf_counter()
     result = ours()
-    print(f"{time.perf_counter() - start:>9.2f} s", end="", flush=True)
-
     ours_time = _best_time(ours)
     numpy_time = _best_time(partial(demo.numpy, *arguments))
     twin = partial(getattr(reference, name), **options)
     error = _error(*demo.compare(result, twin, arguments))
     right = error <= _TOLERANCE
     print(
-        f"{error:>9.0e}{ours_time * 1e3:>9.3f} ms{numpy_time * 1e3:>9.3f} ms{numpy_time / ours_time:>8.1f}x"
+        f"{name:<26}{demo.name:<28}{error:>7.0e}"
+        f"{ours_time * 1e3:>9.3f} ms{numpy_time * 1e3:>9.3f} ms{numpy_time / ours_time:>8.1f}x"
         + ("" if right else "  WRONG"),
         flush=True,
     )
@@ -89,15 +84,13 @@ def _demo(argv: Sequence[str]) -> int:
         parser.error(f"unknown operation {', '.join(unknown)}; choose from {', '.join(DEMOS)}")
 
     fastnorm.show_config()
-    print(
-        "\nA first call compiles its kernels: up to a few seconds a row, and about a minute for all operations.\n"
-        "Later runs load them from the cache.\n\n"
-        f"{'operation':<26}{'float32 case':<28}{'row':>6}{'first call':>11}{'error':>9}{'fastnorm':>12}{'NumPy':>12}"
-        f"{'lead':>9}",
-        flush=True,
-    )
+    print("\nCompiling what the cache lacks: up to half a minute for all operations.", flush=True)
+    start = time.perf_counter()
+    side_by_side(call for name in names for call in DEMOS[name].warm_ups([FLOAT32]))
+    print(f"Ready after {time.perf_counter() - start:.1f} s\n")
+    print(f"{'operation':<26}{'float32 case':<28}{'error':>7}{'fastnorm':>12}{'NumPy':>12}{'lead':>9}", flush=True)
     _keep_freed_memory()
-    if wrong := [name for row, name in enumerate(names, 1) if not _check(name, f"{row}/{len(names)}")]:
+    if wrong := [name for name in names if not _check(name)]:
         print(f"\nWrong results from: {', '.join(wrong)}", file=sys.stderr)
         return 1
     print(f"\nEvery result is within {_TOLERANCE:.0e} of the reference, relative to its largest value.")

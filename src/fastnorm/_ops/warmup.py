@@ -1,5 +1,6 @@
 """Compiling ahead of time, by the small examples that between them reach every kernel of an operation."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,7 @@ from fastnorm._plan.operand import Operand
 from fastnorm._plan.operation import operation
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, Output
+from fastnorm._runtime.jit import side_by_side
 from fastnorm._runtime.threads import Team, on_team
 from fastnorm._simd.element import FLOAT64, FLOATS
 
@@ -69,10 +71,9 @@ def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"ops holds {unknown}, expected names among {sorted(known)}")
     types = [_float_type(name) for name in ([dtypes] if isinstance(dtypes, (str, type, np.dtype)) else dtypes)]
-    for example in examples:
-        if example.warms and example.op in names:
-            on_team(_REHEARSAL, example.warm_up, types)
+    calls = [call for each in examples if each.warms and each.op in names for call in each.warm_ups(types)]
     with_sums = any(name in ("sum", "mean", "matmul", "avg_pool") or name.endswith("_backward") for name in names)
     passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if names and types else ()
     for source, out in itertools.product(passing, repeat=2):
-        _shared_launches((with_sums,), np.ones(_SHAPE, source), np.empty(_SHAPE, out))
+        calls.append(functools.partial(_shared_launches, (with_sums,), np.ones(_SHAPE, source), np.empty(_SHAPE, out)))
+    on_team(_REHEARSAL, side_by_side, calls)

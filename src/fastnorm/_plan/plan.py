@@ -3,13 +3,13 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 from fastnorm._plan.arguments import UnsupportedTypeError
 from fastnorm._plan.operand import Address, Operand, Shape, Table, contiguous_strides
 from fastnorm._plan.size import Condition, Size, choose, flag, larger, smaller
 from fastnorm._runtime import program, target, tuning
-from fastnorm._runtime.board import BOARD_BYTES, JOB, RECORD_BYTES, Launch
+from fastnorm._runtime.board import BOARD_BYTES, JOB, KERNEL, RECORD_BYTES, Launch
 from fastnorm._runtime.machine import WORD
 from fastnorm._runtime.objects import array_constructor
 from fastnorm._runtime.program import FIRST_ARRAY_BASE, NULL_BASE, TABLES_BASE, WORKSPACE_BASE, Header
@@ -53,6 +53,7 @@ class Plan:
         self.outs_are_disjoint = False  # known, so their extents may interleave
         self._first_new = self._next_base = FIRST_ARRAY_BASE + arrays  # results that each call allocates
         self._launches: list[list[int]] = []
+        self._kernels: list[SupportsInt] = []  # of the launches, which compile while the planning goes on
         self._tables = [0]
         self._status = TABLES_BASE  # whose first word stays 0
         self._shared_bytes = self._scratch_bytes = 0
@@ -102,7 +103,8 @@ class Plan:
         team = 1 if self._team.is_rehearsal else smaller(team, ceil_div(units, grain))  # no stretch is empty
         words = [0] * JOB
         form = map_leaves(lambda leaf: self._pack(leaf, words), job)
-        words[:JOB] = Launch(kernel_address(kernel, form), units, grain, team, cycles, scratch, len(words), self.origin)
+        self._kernels.append(kernel_address(kernel, form))
+        words[:JOB] = Launch(0, units, grain, team, cycles, scratch, len(words), self.origin)
         self._launches.append(words)
         self._scratch_bytes = larger(self._scratch_bytes, team * scratch)
 
@@ -161,6 +163,8 @@ class Plan:
             is_tuple=int(isinstance(returned, tuple)),
             launches=len(self._launches),
         )
+        for launch, kernel in zip(self._launches, self._kernels, strict=True):
+            launch[KERNEL] = int(kernel)
         parts = header, self._tables, *guards, *map(self._result_words, results), *self._launches
         return [word for part in parts for word in part]
 

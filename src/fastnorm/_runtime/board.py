@@ -7,7 +7,6 @@ The board lies at the start of the calling thread's workspace. Posting to it doe
 
 from typing import NamedTuple
 
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import (
     WORD,
     atomic_add,
@@ -18,8 +17,9 @@ from fastnorm._runtime.machine import (
     trailing_zeros,
     words,
 )
+from fastnorm._runtime.native import native
+from fastnorm._runtime.threads import MAX_THREADS
 
-MAX_THREADS = 512
 RECORD_BYTES = 128  # a pair of cache lines, which some CPUs fetch together
 
 

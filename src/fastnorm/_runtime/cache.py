@@ -8,7 +8,9 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import sys
+import time
 from pathlib import Path
 
 import llvmlite
@@ -19,6 +21,7 @@ from numba.core import config
 from fastnorm._runtime import target
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_UNUSED_SECONDS = 30 * 24 * 3600  # after which another version's folder is removed
 
 
 def _stamp() -> str | None:
@@ -56,11 +59,30 @@ def _checksum(path: Path, payload: bytes) -> bytes:
     return hashlib.sha256(f"{_STAMP}/{path.name}".encode() + payload).digest()
 
 
+@functools.cache
+def _mark_used(where: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(where)
+
+
+@functools.cache
+def _prune_beside(where: Path) -> None:
+    """Remove our own files from long unused folders. A process that still has one at worst compiles again."""
+    for other in where.parent.iterdir():
+        with contextlib.suppress(OSError):
+            is_ours = re.fullmatch("[0-9a-f]{20}", other.name) and not other.is_symlink()
+            if is_ours and other != where and time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+                for file in *other.glob("*.kernel"), *other.glob("*.draft"):
+                    file.unlink(missing_ok=True)
+                other.rmdir()
+
+
 def load(name: str, variant: str) -> bytes | None:
     """What `save` stored, or None if it is absent or damaged."""
     path = _path(name, variant)
     if path is None:
         return None
+    _mark_used(path.parent)
     try:
         stored = path.read_bytes()
     except OSError:
@@ -83,3 +105,4 @@ def save(name: str, variant: str, payload: bytes) -> None:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        _prune_beside(path.parent)

@@ -1,81 +1,163 @@
-"""The one place that asks Numba to compile, and that loads the result."""
+"""The one road to a function's machine code: from memory, from disk, or compiled beside whatever else is missing."""
 
+import contextlib
 import ctypes
+import functools
+import gc
+import hashlib
 import os
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsInt
 
-import numba
 from llvmlite import binding
-from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.registry import cpu_target
 
-from fastnorm._runtime import cache, target
+from fastnorm._runtime import cache, compiling, native, target
+from fastnorm._runtime.object_code import new_machine, object_code
+from fastnorm._runtime.progress import Progress, log
 from fastnorm._runtime.signals import deferred_signals
+from fastnorm._runtime.threads import compiler_threads
 
-_OPTIONS = {"nopython": True, "error_model": "numpy", "boundscheck": False, "debug": False, "_nrt": False}
 planning_lock = global_compiler_lock  # for planning that compiles as it goes: one lock has no order to get wrong
 _addresses: dict[tuple[str, str], int] = {}
-
-if hasattr(os, "register_at_fork"):
-    # A child would inherit the lock from a thread that it does not have.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+_pending: dict[tuple[str, str], "_Pending"] = {}
+_progress = Progress()
 
 
-def native(function: Callable[..., Any]) -> Any:
-    """`numba.njit` for a function that only compiled code calls. NUMBA_DISABLE_JIT does not reach it."""
-    return CPUDispatcher(function, targetoptions=_OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+class _Postponed(BaseException):
+    """Ends a call of `side_by_side` that would have to wait."""
 
 
-def compile_entry(function: Callable[..., Any]) -> Any:
-    """Compile a C function whose arguments and result are machine words."""
-    signature = numba.intp(*[numba.intp] * function.__code__.co_argcount)
-    with global_compiler_lock:
-        # NUMBA_DISABLE_JIT is meant for the user's code, but also disables Numba's own `min`, `int` and the like.
-        config.reload_config()  # or the compiler would, and undo the next line
-        was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
-        try:
-            return numba.cfunc(signature, **_OPTIONS)(function)
-        finally:
-            config.DISABLE_JIT = was_disabled
+class _Caller(threading.local):
+    postpones = False
 
 
-def entry_point(name: str, variant: str, define: Callable[[], Callable[..., Any]]) -> int:
-    """The address of the function that `define` returns: from memory, from disk, or compiled now."""
-    variant = f"{variant} for {target.current}"
-    if (name, variant) not in _addresses:
-        # Numba fills its registries on first use, and never recovers from an exception part of the way through.
+_caller = _Caller()
+
+
+class _Pending:
+    """An address that `int` waits for."""
+
+    def __init__(self, key: tuple[str, str], task: compiling.Task) -> None:
+        self._key, self._task = key, task
+
+    def __int__(self) -> int:
+        if self._key not in _addresses:
+            if _caller.postpones and not self._task.done.is_set():
+                raise _Postponed
+            self.settle()
+            if isinstance(self._task.outcome, BaseException):
+                raise self._task.outcome
+        return _addresses[self._key]
+
+    def settle(self) -> None:
         with deferred_signals(), global_compiler_lock:
-            if (name, variant) not in _addresses:
-                _addresses[name, variant] = _link(cache.load(name, variant) or _build(name, variant, define()))
-    return _addresses[name, variant]
+            compiling.wait(self._task, _progress.show)
+            if _pending.get(self._key) is self:
+                del _pending[self._key]
+                if isinstance(self._task.outcome, bytes):
+                    _addresses[self._key] = _link(self._task.outcome, _symbol(*self._key))
+            if all(each._task.done.is_set() for each in _pending.values()):
+                compiling.join_helpers()
+                _progress.hide()
 
 
-def _build(name: str, variant: str, function: Callable[..., Any]) -> bytes:
-    compiled = compile_entry(function)
-    _, _, (object_code, _) = compiled._library.serialize_using_object_code()
-    payload: bytes = compiled.native_name.encode() + b"\0" + object_code
-    cache.save(name, variant, payload)
-    return payload
+def _symbol(name: str, variant: str) -> str:
+    return f"fastnorm_{name}_{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
 
 
-def _link(payload: bytes) -> int:
-    """Load object code into an engine of its own, since Numba's symbol names repeat from one process to the next."""
-    symbol, _, object_code = payload.partition(b"\0")
-    _ = cpu_target.target_context  # registers the helpers that Numba's wrappers refer to
-    machine = binding.Target.from_triple(target.TRIPLE).create_target_machine(jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
-    engine.add_object_file(binding.ObjectFileRef.from_data(object_code))
-    engine.finalize_object()
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Making IR allocates many objects that all stay alive, and Python's collector would walk the heap in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def request(name: str, variant: str, define: Callable[[str], list[str]]) -> SupportsInt:
+    """The address of the function in the IR that `define(symbol)` returns. Ask for all before taking `int` of any."""
+    key = name, f"{variant} for {target.current}"
+    if key in _addresses:
+        return _addresses[key]
+    # Numba fills its registries on first use, and never recovers from an exception part of the way through.
+    with deferred_signals(), global_compiler_lock:
+        if key not in _addresses and key not in _pending:
+            if code := cache.load(*key):
+                _addresses[key] = _link(code, _symbol(*key))
+            else:
+                log.debug("compiling %s: %s", *key)
+                _progress.begin()
+                _engine()
+                with _uncollected():
+                    work = functools.partial(_build, key, define(_symbol(*key)))
+                _pending[key] = _Pending(key, compiling.submit(work, compiler_threads()))
+                _progress.show()
+        return _addresses.get(key) or _pending[key]
+
+
+def request_native(function: Callable[..., int]) -> SupportsInt:
+    """`request` for a function of the runtime."""
+    return request(function.__name__.lstrip("_"), "", functools.partial(native.modules_of, function))
+
+
+def side_by_side(calls: Iterable[Callable[[], object]]) -> None:
+    """Make calls that may be repeated. One that lacks a kernel is broken off, and made again once that is there."""
+    waiting, outer = list(calls), _caller.postpones
+    while waiting:
+        calls, waiting = waiting, []
+        try:
+            _caller.postpones = True
+            for call in calls:
+                try:
+                    call()
+                except _Postponed:
+                    waiting.append(call)
+        finally:
+            _caller.postpones = outer
+        for pending in _pending.copy().values():
+            pending.settle()
+            if isinstance(error := pending._task.outcome, BaseException):
+                raise error
+
+
+def _build(key: tuple[str, str], texts: list[str]) -> bytes:
+    code = object_code(texts, _symbol(*key))
+    cache.save(*key, code)
+    return code
+
+
+@functools.cache
+def _engine() -> Any:
+    _ = cpu_target.target_context  # initialises LLVM, and registers the C library's functions with its linker
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), new_machine())
     keep_forever(engine)
-    return int(engine.get_function_address(symbol.decode()))
+    return engine
+
+
+def _link(code: bytes, symbol: str) -> int:
+    _engine().add_object_file(binding.ObjectFileRef.from_data(code))
+    _engine().finalize_object()
+    return int(_engine().get_function_address(symbol))
 
 
 def keep_forever(thing: object) -> None:
     """Shield `thing` from the interpreter's shutdown: a worker or a daemon thread may be using it until the end."""
     ctypes.pythonapi["Py_IncRef"](ctypes.py_object(thing))
+
+
+def _before_fork() -> None:
+    """A child would inherit our lock, or one of LLVM's, from a thread that it does not have."""
+    global_compiler_lock.acquire()
+    compiling.join_helpers()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=global_compiler_lock.release, after_in_child=global_compiler_lock.release
+    )

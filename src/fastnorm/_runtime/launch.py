@@ -2,8 +2,8 @@
 
 from fastnorm._runtime import openmp, pool
 from fastnorm._runtime.board import JOB, KERNEL, THREADS, UNITS, post
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, call, words
+from fastnorm._runtime.native import native
 
 
 @native

@@ -10,8 +10,8 @@ import numpy as np
 from numba import types
 
 from fastnorm._runtime import jit
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, words
+from fastnorm._runtime.native import native
 
 # Byte offsets in PyObject, PyArrayObject and PyArray_Descr, fixed by the stable ABIs of Python and NumPy.
 _HEAD = object.__basicsize__
@@ -71,7 +71,7 @@ class _MethodDef(ctypes.Structure):
 def built_in(function: Callable[[int, int, int], int], known: tuple[Any, ...] = _KNOWN) -> Any:
     """Compile `function(known, arguments, count)` into a function that Python calls as cheaply as `len`."""
     name = function.__name__.lstrip("_")
-    definition = _MethodDef(name.encode(), jit.entry_point(name, "", lambda: function), _METH_FASTCALL, None)
+    definition = _MethodDef(name.encode(), int(jit.request_native(function)), _METH_FASTCALL, None)
     jit.keep_forever(definition)
     define = _python_function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return define(ctypes.addressof(definition), known, None)

@@ -12,8 +12,8 @@ import numpy as np
 
 from fastnorm._runtime import jit
 from fastnorm._runtime.board import MODE, OPENMP, TEAM, work
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import call, float_mode, set_float_mode, words
+from fastnorm._runtime.native import native
 
 _FUNCTIONS = "GOMP_parallel", "omp_in_parallel", "omp_get_thread_num"
 _PARALLEL, _IN_PARALLEL, _THREAD_NUMBER, _MEMBER_ENTRY, _IS_USABLE = range(5)  # a runtime's record
@@ -59,7 +59,7 @@ def runtime_of(library: str) -> int:
         return 0
     functions = [ctypes.cast(found[name], ctypes.c_void_p).value for name in _FUNCTIONS]
     # A forked child has the runtime's state without its threads, and would wait for them for ever.
-    record = np.array([*functions, jit.entry_point("member", "", lambda: _member), not _was_forked()], np.int64)
+    record = np.array([*functions, int(jit.request_native(_member)), not _was_forked()], np.int64)
     os.register_at_fork(after_in_child=lambda: record.put(_IS_USABLE, 0))
     jit.keep_forever(record)
     return int(record.ctypes.data)

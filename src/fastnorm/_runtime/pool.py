@@ -12,8 +12,7 @@ import numpy as np
 from numba import types
 
 from fastnorm._runtime import jit, tuning
-from fastnorm._runtime.board import CYCLES, LAUNCH, MAX_THREADS, MAY_WAKE, MODE, RECORD_BYTES, TEAM, work
-from fastnorm._runtime.jit import native
+from fastnorm._runtime.board import CYCLES, LAUNCH, MAY_WAKE, MODE, RECORD_BYTES, TEAM, work
 from fastnorm._runtime.machine import (
     WORD,
     atomic_load,
@@ -25,6 +24,8 @@ from fastnorm._runtime.machine import (
     stack_words,
     words,
 )
+from fastnorm._runtime.native import native
+from fastnorm._runtime.threads import MAX_THREADS
 
 # The pool is a list of records: its own, then a mailbox for each thread.
 _BUSY, _WORKERS, _MISSED_CYCLES, _WORKER_ENTRY = range(4)
@@ -149,7 +150,7 @@ _pool = _memory[-_memory.ctypes.data % RECORD_BYTES // WORD :]
 
 def address() -> int:
     """The pool, ready to `claim`."""
-    _pool[_WORKER_ENTRY] = jit.entry_point("worker", "", lambda: _serve)
+    _pool[_WORKER_ENTRY] = int(jit.request_native(_serve))
     return int(_pool.ctypes.data)
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnorm._runtime import objects, pool, replay
+from fastnorm._runtime import jit, objects, pool, replay
 from fastnorm._runtime.board import BOARD_BYTES, LAUNCH_WORDS, RECORD_BYTES
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.launch import launch
 from fastnorm._runtime.machine import WORD, call, halves, stack_words, words
+from fastnorm._runtime.native import native
 from fastnorm._runtime.objects import field, tuple_item, tuple_size
 
 
@@ -192,6 +192,9 @@ built_ins = _BuiltIns()
 @functools.cache
 def load() -> int:
     """Compile or load the built-ins, and return the pool's address."""
+    for function in _execute, replay.replay, _describe:
+        jit.request_native(function)
+    address = pool.address()
     built_ins.execute, built_ins.replay = objects.built_in(_execute), objects.built_in(replay.replay)
     built_ins.describe = objects.built_in(_describe)
-    return pool.address()
+    return address

@@ -8,8 +8,8 @@ import numpy as np
 from numba import types
 
 from fastnorm._runtime import objects
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, leading_zeros, words
+from fastnorm._runtime.native import native
 
 # An instruction's words. `left` is a register, and so is `right` unless `is_constant`.
 OPCODE, LEFT, RIGHT, IS_CONSTANT, INSTRUCTION_WORDS = range(5)

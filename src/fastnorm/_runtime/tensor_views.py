@@ -13,8 +13,8 @@ from numba import types
 
 from fastnorm._runtime import dlpack, objects
 from fastnorm._runtime.dlpack import BOOL, BRAIN_FLOAT, CPU, FLOAT, SIGNED, UNSIGNED
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, call, halves, stack_words, trailing_zeros, words
+from fastnorm._runtime.native import native
 from fastnorm._runtime.objects import field, tuple_item
 
 _DEVICE, _NDIM, _CODE_AND_BITS, _SHAPE, _STRIDES, _BYTE_OFFSET = (

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from threading import get_ident, local
 from typing import Any, TypeVar
 
-from fastnorm._runtime.board import MAX_THREADS
 from fastnorm._runtime.quota import container_quota
-from fastnorm._runtime.topology import physical_cores
+from fastnorm._runtime.topology import usable_cores
 
+MAX_THREADS = 512
 _Result = TypeVar("_Result")
 
 
@@ -32,9 +32,11 @@ class Team:
 _team = functools.cache(Team)
 
 
+_CORES = math.ceil(min(usable_cores(), container_quota()))
+
+
 def _default_team() -> Team:
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    count, is_chosen = math.ceil(min(physical_cores(cpus), container_quota())), False
+    count, is_chosen = _CORES, False
     for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "FASTNORM_NUM_THREADS"):
         text = os.environ.get(name, "").split(",")[0].strip()  # OpenMP lists one count for each level of nesting
         if text.isdecimal() and int(text) > 0:
@@ -78,6 +80,11 @@ def current_team() -> Team:
             return block.team
         block = block.outer
     return _Process.team
+
+
+def compiler_threads() -> int:
+    team = current_team()
+    return min((_Process.team if team.is_rehearsal else team).threads, _CORES)
 
 
 def borrower(openmp: Callable[[], int], count: Callable[[], int]) -> Callable[..., Any]:

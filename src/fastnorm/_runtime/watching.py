@@ -10,8 +10,8 @@ import numpy as np
 from numba import types
 
 from fastnorm._runtime import objects
-from fastnorm._runtime.jit import native
 from fastnorm._runtime.machine import WORD, c_function, stack_words, words
+from fastnorm._runtime.native import native
 from fastnorm._runtime.objects import field
 
 _next_entry = c_function("PyDict_Next", 4, types.int32)

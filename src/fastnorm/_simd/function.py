@@ -1,4 +1,4 @@
-"""Where traced code meets Numba: a kernel's entry point, functions within it, and use inside `@njit`.
+"""Where traced code meets the compiler: a kernel's entry point, functions within it, and use inside `@njit`.
 
 Arguments are trees of tuples. Numbers and pointers in them are passed at run time. All else (None, bools, functions,
 element types) is fixed at compile time, and with the pointers' elements it names the variant.
@@ -7,7 +7,7 @@ element types) is fixed at compile time, and with the pointers' elements it name
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, SupportsInt, TypeAlias, TypeVar, cast
 
 from llvmlite import ir
 from numba import types
@@ -16,6 +16,7 @@ from numba.core.typing import signature
 from numba.extending import intrinsic
 
 from fastnorm._runtime import jit
+from fastnorm._runtime.native import c_entry
 from fastnorm._simd.element import BYTE, FLOAT32, FLOAT64, INDEX, Element
 from fastnorm._simd.memory import Pointer
 from fastnorm._simd.scratch import carve, declared
@@ -66,11 +67,11 @@ def run_kernel(kernel: Kernel, job: tuple[Any, ...], start: Int, stop: Int, scra
     kernel(job, as_value(start), as_value(stop), *carve(scratch, declared(job)))
 
 
-def define_entry(kernel: Kernel, form: Any) -> Callable[..., int]:
-    """The function that the launcher calls: it reads the job from its words, and runs the kernel."""
-
-    @traced
-    def body(words: Value, bases: Value, start: Value, stop: Value, scratch: Value) -> None:
+def define_entry(kernel: Kernel, form: Any, symbol: str) -> list[str]:
+    """The IR of the function that the launcher calls: it reads the job from its words, and runs the kernel."""
+    entry = c_entry(symbol, 5)
+    with tracing(entry):
+        words, bases, start, stop, scratch = map(Value, entry.function.args)
         fields, starts = Pointer.at_address(words, INDEX), Pointer.at_address(bases, INDEX)
         stream: Iterator[Value] = (fields[index] for index in itertools.count())
 
@@ -82,12 +83,8 @@ def define_entry(kernel: Kernel, form: Any) -> Callable[..., int]:
             return next(stream).view(F64) if leaf.element is FLOAT64 else next(stream)
 
         run_kernel(kernel, map_leaves(fill, form), start, stop, Pointer.at_address(scratch, BYTE))
-
-    def entry(words: int, bases: int, start: int, stop: int, scratch: int) -> int:
-        body(words, bases, start, stop, scratch)
-        return 0
-
-    return entry
+        entry.ret(as_value(0).node)
+    return [str(entry.module)]
 
 
 def _lasting_name(leaf: Any) -> Any:
@@ -95,10 +92,10 @@ def _lasting_name(leaf: Any) -> Any:
     return f"{leaf.__module__}.{leaf.__qualname__}" if callable(leaf) else leaf
 
 
-def kernel_address(kernel: Kernel, form: Any) -> int:
+def kernel_address(kernel: Kernel, form: Any) -> SupportsInt:
     """The entry point of `kernel` for jobs of this form: a job with a `Parameter` for each run-time leaf."""
     variant = f"{kernel.__module__} {map_leaves(_lasting_name, form)}"
-    return jit.entry_point(kernel.__name__, variant, lambda: define_entry(kernel, form))
+    return jit.request(kernel.__name__, variant, functools.partial(define_entry, kernel, form))
 
 
 def outlined(function: _Function) -> _Function:

@@ -1,6 +1,6 @@
 """Numbers and vectors of a kernel that is being traced.
 
-A kernel is a Python function that runs once, inside a Numba intrinsic. Arithmetic on a `Value` emits the LLVM
+A kernel is a Python function that runs once, to be compiled. Arithmetic on a `Value` emits the LLVM
 instruction instead of computing it, so Python's own loops, lists and classes cost nothing at run time.
 Python numbers and scalars are broadcast as needed. No operation is reordered or assumes that values are finite.
 """

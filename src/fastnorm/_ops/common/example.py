@@ -4,15 +4,16 @@ Give a function one example for each path through its kernels, in sizes that lea
 one whose name starts with "large" that is worth several threads, and a `Demo`.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-import fastnorm
+from fastnorm._ops.by_name import function_of
 
 FLOAT_TYPES = [np.dtype(scalar) for scalar in (np.float32, np.float64, np.float16, ml_dtypes.bfloat16)]
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16 = FLOAT_TYPES
@@ -121,15 +122,18 @@ class Example:
 
     def call(self, arrays: Arguments) -> Any:
         positional, keywords = self.split(self.converted(arrays))
-        return getattr(fastnorm, self.op)(*positional, **keywords)
+        return function_of(self.op)(*positional, **keywords)
 
-    def warm_up(self, types: Sequence[np.dtype]) -> None:
-        """Make the call in each mixture of `types` that gives its arrays other types."""
+    def warm_ups(self, types: Sequence[np.dtype]) -> Iterator[Callable[[], Any]]:
+        """The call in each mixture of `types` that gives its arrays other types."""
         pairs = itertools.product([dtype for dtype in types if dtype in self.dtypes], types)
         for mixture in dict.fromkeys(tuple(drawn.dtype(*pair) for drawn in self.drawn.values()) for pair in pairs):
-            # Values choose no kernel, and zeros cost less than drawing.
-            arrays = [np.zeros(drawn.shape, dtype) for drawn, dtype in zip(self.drawn.values(), mixture, strict=True)]
-            self.call(dict(zip(self.drawn, arrays, strict=True)))
+            yield functools.partial(self._call_on_zeros, mixture)
+
+    def _call_on_zeros(self, types: Sequence[np.dtype]) -> None:
+        """Values choose no kernel, and zeros cost less than drawing."""
+        arrays = [np.zeros(drawn.shape, dtype) for drawn, dtype in zip(self.drawn.values(), types, strict=True)]
+        self.call(dict(zip(self.drawn, arrays, strict=True)))
 
 
 class WarmUpOnly(Example):

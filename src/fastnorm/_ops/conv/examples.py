@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-import fastnorm
 from fastnorm._ops.common.example import Demo, Example, WarmUpOnly, data, weights
+from fastnorm._ops.conv.packed_filter import pack_filter
 
 
 def _paths() -> Iterator[Example]:
@@ -59,7 +59,7 @@ def _layer(
     w = weights(c_out, c_in // groups, *[kernel] * rank)
     if options.pop("last", False):
         x, y = x.through(_last), y.through(_last)
-    filters = [w.through(partial(fastnorm.pack_filter, groups=groups, transposed=flag)) for flag in (False, True)]
+    filters = [w.through(partial(pack_filter, groups=groups, transposed=flag)) for flag in (False, True)]
     forward, adjoint = filters if options.pop("packed", False) else (w, w)
     fused: dict[str, Any] = {"batch": [0]}
     if options.pop("fused", False):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-import fastnorm
 from fastnorm._ops.common.example import (
     BFLOAT16,
     FLOAT16,
@@ -19,6 +18,7 @@ from fastnorm._ops.common.example import (
     promoted,
     weights,
 )
+from fastnorm._ops.gemm.packed_weight import pack_quantized, pack_weight
 
 QUANTIZED_FORMATS = "int8", "q8_0", "q4_0"
 STORED_FORMATS = {"q4_1": 160, "q5_0": 176, "q5_1": 192, "q4_k": 144, "q5_k": 176, "q6_k": 210}  # bytes of 256 weights
@@ -85,7 +85,7 @@ def _linear_paths() -> Iterator[Example]:
     }
     for name, (m, k, n, activation) in layers.items():
         x, weight, bias = data(m, k), weights(n, k), weights(n)
-        packed = weight.through(fastnorm.pack_weight)
+        packed = weight.through(pack_weight)
         options: dict[str, Any] = {"activation": activation, "residual": data(m, n)}
         yield Example("linear", f"{name} plain", x, weight, bias, **options)
         yield Example("linear", f"{name} packed", x, packed, bias, **options, batch=[0, "residual"])
@@ -93,7 +93,7 @@ def _linear_paths() -> Iterator[Example]:
     x, weight = data(9, 67), weights(83, 67)
     mixed: dict[str, Any] = {"dtypes": [FLOAT32], "weights_dtype": BFLOAT16}
     yield Example("linear", "mixed types plain", x, weight, **mixed)
-    yield Example("linear", "mixed types packed", x, weight.through(fastnorm.pack_weight), batch=[0], **mixed)
+    yield Example("linear", "mixed types packed", x, weight.through(pack_weight), batch=[0], **mixed)
 
 
 def _signs(*shape: int) -> Drawn:
@@ -102,7 +102,7 @@ def _signs(*shape: int) -> Drawn:
 
 
 def _quantized(format: str, *shape: int) -> Drawn:
-    return weights(*shape).through(partial(fastnorm.pack_weight, quantize=format))
+    return weights(*shape).through(partial(pack_weight, quantize=format))
 
 
 def _stored_blocks(*shape: int) -> Drawn:
@@ -129,7 +129,7 @@ def _quantized_paths() -> Iterator[Example]:
     for format in QUANTIZED_FORMATS:
         yield WarmUpOnly("linear", format, _signs(1, 1), _quantized(format, 1, 1), dtypes=[FLOAT32, FLOAT16, BFLOAT16])
     for format, size in STORED_FORMATS.items():
-        weight = _stored_blocks(1, size).through(partial(fastnorm.pack_quantized, format=format))
+        weight = _stored_blocks(1, size).through(partial(pack_quantized, format=format))
         yield WarmUpOnly("linear", format, _signs(1, 256), weight, dtypes=[FLOAT32, FLOAT16, BFLOAT16])
 
 
@@ -156,7 +156,7 @@ def _demos() -> Iterator[Demo]:
     title, a, b = "12 x (256 x 64 @ 64 x 256)", data(12, 256, 64), weights(12, 64, 256)
     yield Demo("matmul", title, a, b, numpy=np.matmul)
     yield Demo("matmul_backward", title, promoted(12, 256, 256), a, b, numpy=lambda dy, a, b: (dy @ b.mT, a.mT @ dy))
-    layer = data(16, 768), weights(3072, 768).through(fastnorm.pack_weight), weights(3072)
+    layer = data(16, 768), weights(3072, 768).through(pack_weight), weights(3072)
     yield Demo("linear", "16 x 768 to 3072, packed", *layer, numpy=lambda x, weight, bias: x @ weight.T + bias)
     layer = data(256, 768), data(256, 384), weights(768, 384)
     yield Demo("linear_backward", "256 x 384 to 768", *layer, numpy=lambda dy, x, w: (dy @ w, dy.T @ x, dy.sum(0)))
