@@ -29,7 +29,10 @@ def run_python(*arguments, env=None, status=0):
         try:
             output, errors = process.communicate(timeout=TIMEOUT)
         except BaseException:
-            os.killpg(process.pid, signal.SIGKILL)  # with any children that it forked
+            if sys.platform == "win32":
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)  # with any children that it forked
             raise
     assert process.returncode == status, f"exit status {process.returncode}\n{output}\n{errors}"
     return output

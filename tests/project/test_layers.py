@@ -18,7 +18,7 @@ PUBLIC = {*fastnorm.__all__, "__init__", "__version__", "reference"}
 MAY_USE = {
     "__main__": {"_cli"},
     "_cli": PUBLIC | {"_cli", "onnx", "_ops", "_runtime"},
-    "torch": PUBLIC | {"torch", "_graph", "_plan", "_runtime"},
+    "torch": PUBLIC | {"torch", "_graph", "_plan", "_simd", "_runtime"},
     "onnx": {"onnx", "_graph", "_plan", "_simd", "_runtime"},
     "__init__": {*STACK, "reference"},
     **{layer: set(STACK[depth:]) for depth, layer in enumerate(STACK)},
