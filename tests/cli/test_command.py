@@ -17,7 +17,7 @@ from fastnorm._cli.main import DEMOS
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
     """Timing is most of the command's work. The test that runs it in a new process still does that."""
-    monkeypatch.setattr(command, "_best_time", lambda call: 1.0)
+    monkeypatch.setattr(command, "best_time", lambda call: 1.0)
     monkeypatch.setattr(command, "_PAUSE", 0)
 
 

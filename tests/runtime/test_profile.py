@@ -52,7 +52,7 @@ def test_a_session_by_node_and_for_each_size(tmp_path):
             session.run(None, {"x": np.ones((rows, 8), np.float32), "w": np.ones((8, 4), np.float32)})
     found = [(each["name"], each["args"]["flops"]) for each in spans(profile, tmp_path)]
     assert found == [("matmul", 192), ("elementwise", 0), ("matmul", 320), ("elementwise", 0)]
-    assert "MatMul node 'p'" in str(profile)
+    assert "p (matmul)" in str(profile)
 
 
 def test_a_model_by_layer():

@@ -1,24 +1,24 @@
-"""The command: ``python -m fastnorm`` checks and times operations; ``python -m fastnorm warmup`` fills the cache."""
+"""The command, which checks and times operations. With ``warmup`` it fills the cache; ``bench`` times a model."""
 
 import argparse
-import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import fastnorm
 from fastnorm import reference
+from fastnorm._cli.bench import bench
+from fastnorm._cli.measures import best_time, relative_error
+from fastnorm._cli.models import open_model
 from fastnorm._ops.common.example import FLOAT32, Demo
 from fastnorm._ops.families import all_examples
 from fastnorm._runtime.jit import side_by_side
 
 DEMOS = {example.op: example for example in all_examples() if isinstance(example, Demo)}
 _TOLERANCE = 1e-4  # of a result's largest value; float32 rounding stays some 100 times below it
-_TIMING = 0.1  # seconds, for each contender
 _PAUSE = 0.15  # seconds: BLAS's threads spin for a while after a product, and would slow the next row
 _HEAP_BYTES = 30 << 20  # just under the most that glibc's thresholds adapt to
 
@@ -26,26 +26,6 @@ _HEAP_BYTES = 30 << 20  # just under the most that glibc's thresholds adapt to
 def _keep_freed_memory() -> None:
     """Once glibc has freed a large block it reuses smaller ones, so that neither side is timed on page faults."""
     np.empty(_HEAP_BYTES, np.uint8)
-
-
-def _best_time(call: Callable[[], Any]) -> float:
-    """Return the seconds that the fastest call took, out of as many as fit in `_TIMING`."""
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < _TIMING:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _error(result: Any, expected: Any) -> float:
-    """Return the largest difference, as a share of the largest expected value. NaN counts as infinite."""
-    if isinstance(expected, tuple):
-        return max(_error(*pair) for pair in zip(result, expected, strict=True))
-    if np.shape(result) != np.shape(expected):
-        return math.inf
-    error = float(np.max(np.abs(np.subtract(result, expected, dtype=np.float64))) / np.max(np.abs(expected)))
-    return math.inf if math.isnan(error) else error
 
 
 def _check(name: str) -> bool:
@@ -56,10 +36,10 @@ def _check(name: str) -> bool:
     prepared, _ = demo.split(demo.converted(arrays))  # outside the timing
     ours = partial(getattr(fastnorm, name), *prepared, **options)
     result = ours()
-    ours_time = _best_time(ours)
-    numpy_time = _best_time(partial(demo.numpy, *arguments))
+    ours_time = best_time(ours)
+    numpy_time = best_time(partial(demo.numpy, *arguments))
     twin = partial(getattr(reference, name), **options)
-    error = _error(*demo.compare(result, twin, arguments))
+    error = relative_error(*demo.compare(result, twin, arguments))
     right = error <= _TOLERANCE
     print(
         f"{name:<26}{demo.name:<28}{error:>7.0e}"
@@ -75,7 +55,8 @@ def _demo(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="fastnorm",
         description="Check operations against the float64 reference, and time them beside careful NumPy in float32.",
-        epilog=f"Operations: {', '.join(DEMOS)}. To fill the kernel cache ahead of time, see 'fastnorm warmup --help'.",
+        epilog=f"Operations: {', '.join(DEMOS)}. "
+        "See also 'fastnorm warmup --help', to fill the kernel cache, and 'fastnorm bench --help', to time a model.",
     )
     parser.add_argument("operations", nargs="*", metavar="operation", help="what to run (default: all)")
     parser.add_argument("--version", action="version", version=f"fastnorm {fastnorm.__version__}")
@@ -103,22 +84,29 @@ def _warmup(argv: Sequence[str]) -> int:
         description="Compile kernels into the disk cache, so that later processes on this kind of CPU only load them.",
         epilog="Set NUMBA_CACHE_DIR to choose the folder.",
     )
-    parser.add_argument("operations", nargs="*", metavar="operation", help="function names (default: all)")
+    parser.add_argument("names", nargs="*", metavar="name", help="functions or .onnx files (default: every function)")
     parser.add_argument(
         "--dtypes",
         nargs="+",
         default=["float32"],
         choices=["float32", "float64", "float16", "bfloat16"],
         metavar="dtype",
-        help="any of %(choices)s (default: float32)",
+        help="for functions, any of %(choices)s (default: float32)",
     )
     options = parser.parse_args(argv)
 
+    files = [name for name in options.names if not name.isidentifier()]
+    operations = [name for name in options.names if name not in files]
+
     fastnorm.show_config()
-    print(f"\nWarming {', '.join(options.operations) or 'every operation'} for {', '.join(options.dtypes)}", flush=True)
     start = time.perf_counter()
     try:
-        fastnorm.warmup(options.operations or None, options.dtypes)
+        for file in files:
+            print(f"\nWarming {file}", flush=True)
+            fastnorm.warmup(open_model(parser, file))
+        if operations or not files:
+            print(f"\nWarming {', '.join(operations) or 'every operation'} for {', '.join(options.dtypes)}", flush=True)
+            fastnorm.warmup(operations or None, options.dtypes)
     except ValueError as error:
         parser.error(str(error))
     print(f"Ready after {time.perf_counter() - start:.1f} s")
@@ -128,4 +116,5 @@ def _warmup(argv: Sequence[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status: 1 after a wrong result. Bad arguments exit with 2."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    return _warmup(argv[1:]) if argv[:1] == ["warmup"] else _demo(argv)
+    command = {"warmup": _warmup, "bench": bench}.get(argv[0]) if argv else None
+    return command(argv[1:]) if command else _demo(argv)

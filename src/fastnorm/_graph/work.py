@@ -1,6 +1,7 @@
 """What a profile says of each node."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from fastnorm._graph.fusion import Chain
@@ -26,4 +27,5 @@ def work_of(node: Node, chain: Chain | None) -> Work:
         name = "conv_transpose"
     read = {"gather": [node], "concat": inputs[1:] * 2}.get(name, inputs)
     flops = flops_of(name, list(map(_shape, inputs)), _shape(node)) if inputs else 0
-    return Work(name, node.label, flops, sum(map(_nbytes, [*read, *[node] * (name != "concat")])))
+    layer = re.sub(r"^\S+ node '(.+)'$", r"\1", node.label)  # its type in an ONNX file may not be what runs
+    return Work(name, layer, flops, sum(map(_nbytes, [*read, *[node] * (name != "concat")])))

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from fastnorm._plan.roles import Input, Output
 from fastnorm._runtime.jit import side_by_side
 from fastnorm._runtime.threads import Team, on_team
 from fastnorm._simd.element import FLOAT64, FLOATS
+
+if TYPE_CHECKING:
+    from fastnorm._ops.common.example import Example
 
 _REHEARSAL = Team(2, is_rehearsal=True)  # some kernels serve teams alone
 _SHAPE = 512, 32  # whose columns, rows, whole and first pairs each take another kernel to sum
@@ -51,13 +54,18 @@ def _float_type(name: Any) -> np.dtype:
     raise ValueError(f"dtypes holds {name!r}, expected float32, float64, float16 or bfloat16")
 
 
-def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -> None:
+@runtime_checkable
+class _Session(Protocol):
+    def _warm_up(self) -> None: ...
+
+
+def warmup(ops: str | Iterable[str] | _Session | None = None, dtypes: Any = ("float32",)) -> None:
     """Compile kernels, or load them from the disk cache, so that no later call of any shape or layout does.
 
     Parameters
     ----------
-    ops : sequence of str, optional
-        Names of functions; all by default.
+    ops : sequence of str, or fastnorm.onnx.InferenceSession, optional
+        Names of functions; all by default. A session runs on inputs of many shapes, and prepares its own types.
     dtypes : sequence of str or numpy.dtype
         Each is prepared as the type of the data, with each as the type of the weights.
 
@@ -65,15 +73,26 @@ def warmup(ops: str | Iterable[str] | None = None, dtypes: Any = ("float32",)) -
     --------
     >>> fn.warmup(["silu"])
     """
+    if isinstance(ops, _Session):
+        ops._warm_up()
+        return
+    if not isinstance(ops, Iterable | None) or callable(ops):
+        raise TypeError(f"ops is a {type(ops).__name__}, expected names or a session: see also fastnorm.torch.warmup")
     examples = all_examples()
     known = list(dict.fromkeys(example.op for example in examples))
     names = known if ops is None else [ops] if isinstance(ops, str) else list(ops)
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"ops holds {unknown}, expected names among {sorted(known)}")
     types = [_float_type(name) for name in ([dtypes] if isinstance(dtypes, (str, type, np.dtype)) else dtypes)]
-    calls = [call for each in examples if each.warms and each.op in names for call in each.warm_ups(types)]
+    rehearse([each for each in examples if each.op in names], types if names else [])
+
+
+def rehearse(examples: Sequence["Example"], types: Sequence[np.dtype]) -> None:
+    """Prepare the kernels of these examples, and those that all operations share."""
+    calls = [call for each in examples if each.warms for call in each.warm_ups(types)]
+    names = {each.op for each in examples}
     with_sums = any(name in ("sum", "mean", "matmul", "avg_pool") or name.endswith("_backward") for name in names)
-    passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if names and types else ()
+    passing = {*types, *(FLOATS[dtype].wide.dtype for dtype in types), FLOAT64.dtype} if types else ()
     for source, out in itertools.product(passing, repeat=2):
         calls.append(functools.partial(_shared_launches, (with_sums,), np.ones(_SHAPE, source), np.empty(_SHAPE, out)))
     on_team(_REHEARSAL, side_by_side, calls)

@@ -38,6 +38,10 @@ def _table(title: str, events: list[Event], name_of: Callable[[Work], str], tota
     yield from (_row(name, own, total, width) for name, own in rows)
 
 
+def _layer_name(work: Work) -> str:
+    return re.sub(r"(?<=[./_])\d+\b", "*", work.layer) + f" ({work.operation})"
+
+
 class Profile:
     """Where the time went within a ``with fastnorm.profile()`` block. Printing it gives tables by operation and layer.
 
@@ -67,7 +71,7 @@ class Profile:
         lines = [f"The kernels took {total / 1e6:.3f} ms of the block's {elapsed / 1e6:.3f} ms."]
         lines += _table("operation", events, lambda work: work.operation, total)
         if layers:
-            lines += _table("layer", layers, lambda work: re.sub(r"(?<=[./_])\d+\b", "*", work.layer), total)
+            lines += _table("layer", layers, _layer_name, total)
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str]) -> None:

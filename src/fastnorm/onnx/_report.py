@@ -1,28 +1,12 @@
 """The text of a session's report."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from fastnorm._graph.summary import summary
 from fastnorm.onnx._importer import has_native_form
-from fastnorm.onnx._interface import Port
 from fastnorm.onnx._stages import Stage
 from fastnorm.onnx._steps import Body, every_step
-
-_SAMPLE_SIZES = 32, 224, 1  # for the open axes after the first
-
-
-def sample_feeds(ports: Sequence[Port]) -> Iterator[dict[str, Any]]:
-    """Inputs that most models take: ones, which are a valid index, length and mask."""
-    for guess in _SAMPLE_SIZES:
-        shapes = [
-            [size if type(size) is int else guess if axis else 1 for axis, size in enumerate(port.sizes or ())]
-            for port in ports
-        ]
-        yield {port.name: np.ones(shape, port.dtype) for port, shape in zip(ports, shapes, strict=True)}
 
 
 def describe(body: Body, stages: Sequence[Stage]) -> str:

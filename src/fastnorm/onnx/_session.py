@@ -1,5 +1,7 @@
 """`InferenceSession`."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,11 +13,13 @@ from google.protobuf.message import DecodeError
 
 from fastnorm._graph.memory import Arena
 from fastnorm._graph.quantize import Quantize
+from fastnorm._graph.warmup import warm_up_model
 from fastnorm._runtime.threads import on_team, team_of
 from fastnorm.onnx._importer import is_known
 from fastnorm.onnx._interface import PROVIDER, ModelMetadata, NodeArg, Port
 from fastnorm.onnx._quantizing import mark_weights
-from fastnorm.onnx._report import describe, sample_feeds
+from fastnorm.onnx._report import describe
+from fastnorm.onnx._samples import Feed, usual_feeds, varied_feeds
 from fastnorm.onnx._stages import Chain, Engine, Slot
 from fastnorm.onnx._steps import Reader, every_step, opsets_of
 
@@ -184,12 +188,30 @@ class InferenceSession:
         -------
         str
         """
-        for feed in () if self._chains else sample_feeds([self._inputs[each.name] for each in self.get_inputs()]):
-            try:
-                self.run(None, feed)
-                break
-            except (IndexError, TypeError, ValueError):
-                self._chains = {}
+        if not self._chains:
+            with contextlib.suppress(ValueError):
+                self._usual_feed()
         return describe(
             self._body, [stage for chain in list(self._chains.values())[-1:] for stage in chain.latest_stages()]
         )
+
+    def _needed(self) -> list[Port]:
+        return [self._inputs[each.name] for each in self.get_inputs() if each.name not in self._optional]
+
+    def _usual_feed(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Feed:
+        """Inputs on which the model has just run."""
+        errors, chains = [], self._chains.copy()
+        for feed in usual_feeds(self._needed(), shapes):
+            try:
+                self.run(None, feed)
+                return feed
+            except (IndexError, TypeError, ValueError) as error:
+                errors.append(error)
+                self._chains = chains.copy()
+        raise ValueError(f"the model does not run on inputs that are all ones: {errors[0]}") from errors[0]
+
+    def _warm_up(self) -> None:
+        """For `fastnorm.warmup`."""
+        types = {each.dtype for each in self._engine.constants.values()} | {each.dtype for each in self._needed()}
+        feeds = varied_feeds(self._needed(), self._usual_feed())
+        warm_up_model((functools.partial(self.run, None, feed) for feed in feeds), types)

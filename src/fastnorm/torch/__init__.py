@@ -66,6 +66,7 @@ from fastnorm.torch._layers.pooling import (
 from fastnorm.torch._layers.transformer import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
 from fastnorm.torch._models import convert, optimize
 from fastnorm.torch._report import report
+from fastnorm.torch._warmup import warmup
 
 __all__ = [
     "GELU",
@@ -128,6 +129,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "silu",
     "softmax",
+    "warmup",
 ]
 
 for _name in __all__:

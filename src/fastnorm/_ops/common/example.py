@@ -102,6 +102,11 @@ class Example:
         self.is_large, self.is_mixed = name.startswith("large"), weights_dtype is not None
         self.warms = warms and not self.is_large and not self.is_mixed
 
+    @property
+    def is_quantized(self) -> bool:
+        keywords = (getattr(drawn.convert, "keywords", {}) for drawn in self.drawn.values())
+        return any("quantize" in each or "format" in each for each in keywords)
+
     def __repr__(self) -> str:
         return f"{self.op}-{self.name.replace(' ', '_')}"
 
