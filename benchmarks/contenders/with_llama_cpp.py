@@ -2,50 +2,20 @@
 
 import ctypes
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import numpy as np
 
 import fastnorm
 
+from ..harness.gguf_file import write_gguf
+
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_QUIET, None)
 llama_cpp.llama_backend_init()
-
-
-def _interleaved(weight: np.ndarray, heads: int) -> np.ndarray:
-    """llama.cpp rotates neighbouring features, where the published model takes one from each half of a head."""
-    return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
-
-
-def _write_gguf(path: Path, weights: dict[str, np.ndarray], config: dict[str, Any], quantize: str | None) -> None:
-    """Every matrix takes the one format, as ours do."""
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weight in weights.items():
-        kind = gguf.GGMLQuantizationType["F32" if weight.ndim == 1 else (quantize or "bf16").upper()]
-        if (projection := name.split(".")[-2]) in heads:
-            weight = _interleaved(weight, heads[projection])
-        stored = gguf.quantize(weight.astype(np.float32), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class _Decoder:
@@ -59,12 +29,39 @@ class _Decoder:
         if not self._context:
             raise RuntimeError("llama.cpp cannot make a context")
 
-    def __call__(self, tokens: list[int], start: int) -> np.ndarray:
+    def __call__(self, tokens: list[int], start: int, everywhere: bool = False) -> np.ndarray:
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
         ids = (ctypes.c_int32 * len(tokens))(*tokens)
-        if status := llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(ids, len(ids))):
+        batch = llama_cpp.llama_batch_get_one(ids, len(ids))
+        if everywhere:
+            batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
+        if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
+        if everywhere:
+            return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(ids), self._vocabulary))
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, -1), (self._vocabulary,))
+
+
+def _load(path: Path) -> Any:
+    options = llama_cpp.llama_model_default_params()
+    options.n_gpu_layers = 0
+    if not (model := llama_cpp.llama_model_load_from_file(bytes(path), options)):
+        raise RuntimeError("llama.cpp cannot load the GGUF file")
+    return model
+
+
+def quantize_file(source: Path, path: Path, file_type: str) -> None:
+    """Write the file that `llama-quantize` would, for a type such as Q4_K_M."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{file_type}")
+    if status := llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError(f"llama_model_quantize returned {status}")
+
+
+def every_logit(path: Path, texts: np.ndarray, vocabulary: int) -> Iterator[np.ndarray]:
+    """Yield the logits at each position of each row of tokens, which last until the next."""
+    decoder = _Decoder(_load(path), vocabulary, texts.shape[1], llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
+    return (decoder(text.tolist(), 0, everywhere=True) for text in texts)
 
 
 def decoders(
@@ -73,11 +70,7 @@ def decoders(
     """Return the model without and with flash attention, either of which may be faster."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.gguf")
-        _write_gguf(path, weights, config, quantize)
-        options = llama_cpp.llama_model_default_params()
-        options.n_gpu_layers = 0
-        model = llama_cpp.llama_model_load_from_file(bytes(path), options)
-    if not model:
-        raise RuntimeError("llama.cpp cannot load the GGUF file")
+        write_gguf(path, weights, config, quantize)
+        model = _load(path)
     attentions = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED, llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
     return [_Decoder(model, config["vocab_size"], capacity, attention) for attention in attentions]

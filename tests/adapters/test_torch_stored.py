@@ -49,6 +49,13 @@ def test_a_file_whose_tensors_come_after_the_pickle():
     assert_close(torch.load(file, weights_only=False)(torch.arange(5)), model(torch.arange(5)))
 
 
+def test_a_weight_that_is_stored_in_several_numbers(monkeypatch):
+    monkeypatch.setattr("fastnorm.torch._bridge.pickles._NUMBER_BYTES", 24)
+    layer = torch.nn.Linear(5, 7).requires_grad_(False)
+    layer.weight[2:5] = layer.weight[-1] = 0
+    assert torch.equal(pickle.loads(pickle.dumps(ft.optimize(layer))).weight, layer.weight)
+
+
 def test_an_unknown_format_or_part_is_refused():
     with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         ft.rebuild(3, "layer", torch.nn.Linear)

@@ -35,11 +35,12 @@ def test_a_tied_table_is_held_once_and_read_where_it_lies(quantize, forbid_unpac
     model = decoder(tie_word_embeddings=True, vocab_size=2000)
     fast = ft.optimize(model, quantize=quantize)
     table, values = fast.model.embed_tokens, fast.lm_head.weight.clone()
-    assert len(pickle.dumps(table)) < 1.1 * table.weight.store.packed().nbytes
+    assert len(pickle.dumps(table, torch.serialization.DEFAULT_PROTOCOL)) < 1.1 * table.weight.store.packed().nbytes
     forbid_unpacking()
     assert torch.equal(table(IDS.T.int()), values[IDS.T])
     assert torch.equal(table.weight[-IDS], values[-IDS])
     assert torch.equal(fast(IDS, output_hidden_states=True).hidden_states[0], values[IDS])
+    fast(IDS, logits_to_keep=1)  # multiplies a slice
     assert ft.report(fast).startswith("graph")
     for call in table, fast:
         for bad in -1, 2000:

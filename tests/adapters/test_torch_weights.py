@@ -4,9 +4,12 @@ import copy
 import ctypes
 import functools
 import io
+import os
 import pickle
+import re
 import tracemalloc
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -395,3 +398,17 @@ def test_a_torchscript_child_runs_as_it_is(how):
     later = how(copy.deepcopy(model)).append(script)
     model.append(script)
     assert_close([how(copy.deepcopy(model))(x), later(x), how(script)(x)], [model(x), model(x), script(x)], **CLOSE)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/pagemap", os.R_OK), reason="needs Linux's page map")
+@pytest.mark.parametrize("is_written", [False, True])
+def test_packing_in_place_lets_go_of_a_mapped_checkpoint_but_not_of_a_change(is_written, tmp_path):
+    layer, path = nn.Linear(512, 512), tmp_path / "checkpoint.pt"
+    torch.save(expected := copy.deepcopy(layer.state_dict()), path)
+    layer.load_state_dict(mapped := torch.load(path, mmap=True), assign=True)
+    if is_written:
+        expected["weight"][200] = mapped["weight"][200] = 7
+    ft.optimize(layer, inplace=True)
+    resident_kib = re.search(r"Rss: +(\d+)", Path("/proc/self/smaps").read_text().split(str(path))[1])[1]
+    assert (int(resident_kib) < 512) != is_written
+    assert_close((mapped, layer.state_dict()), (expected, expected), **EXACT)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastnorm._graph.quantize import Quantize
 from fastnorm.torch._bridge.packed import PackedTensor, can_be_packed, packed_parameter
+from fastnorm.torch._bridge.pages import trim_heap
 from fastnorm.torch._bridge.store import FilterStore, Form, MatrixStore, StackStore, Store
 from fastnorm.torch._layers.convolutions import ConvLayer, ConvTransposeLayer
 from fastnorm.torch._layers.layer import names_in_forward
@@ -79,7 +80,9 @@ def give_filter_a_store(layer: Any) -> Store | None:
 def pack_weights(model: nn.Module, quantize: Quantize) -> None:
     """In place. The standard layers must have been converted."""
     products = {id(each.weight): each for module in model.modules() for each in matrices_of(module)}
-    for matrix, format in zip(products.values(), choose_formats(model, [*products.values()], quantize), strict=True):
+    formats = zip(products.values(), choose_formats(model, [*products.values()], quantize), strict=True)
+    # A weight is held twice for a moment, so the largest goes while a mapped checkpoint is still unread.
+    for matrix, format in sorted(formats, key=lambda pair: -pair[0].weight.numel()):
         if type(matrix.weight) is not PackedTensor or (quantize is not None and format != _format_of(matrix.weight)):
             give_matrix_a_store(matrix, format).packed()
     for weight, format in table_formats(model, quantize):
@@ -89,3 +92,4 @@ def pack_weights(model: nn.Module, quantize: Quantize) -> None:
         is_convolution = isinstance(layer, (ConvLayer, ConvTransposeLayer)) and not objection(layer)
         if is_convolution and (store := give_filter_a_store(layer)):
             store.packed()
+    trim_heap()

@@ -5,6 +5,7 @@ A tensor is packed if its type is `PackedTensor`. Then ``tensor.store.packed()``
 counts changes.
 """
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -81,6 +82,15 @@ def traceable(weight: Any) -> Any:
     """``make_fx(pre_dispatch=True)`` takes no subclass of Tensor as a constant."""
     is_constant = type(weight) is PackedTensor and not is_dynamo_compiling() and isinstance(weight.store, Store)
     return weight.data if is_constant and _len_torch_dispatch_stack_pre_dispatch() else weight
+
+
+def whole_products(function_name: str) -> Any:
+    """A context for a call that wants no gradient.
+
+    Autograd would turn the product of a sliced batch into `bmm` on views of the weight, and so unpack it.
+    """
+    is_product = function_name in ("linear", "matmul")
+    return torch._C._AutoDispatchBelowAutograd() if is_product else contextlib.nullcontext()
 
 
 def _on_loan(name: str) -> Callable[..., Any]:

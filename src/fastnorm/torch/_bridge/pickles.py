@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 _Builder = TypeVar("_Builder", bound=Callable[..., Any])
 
 _FORMAT = 2
+_NUMBER_BYTES = 1 << 24  # a pickle's integer has to be shorter than 2 GiB
 _builders: dict[str, Callable[..., Any]] = {}
 
 
@@ -43,3 +44,29 @@ def rebuilds(kind: str) -> Callable[[_Builder], _Builder]:
         return builder
 
     return register
+
+
+class Compact:
+    """Unpickles as the packed weight or filter in it.
+
+    `torch.save` takes protocol 2, which spells bytes as text, half as large again. Integers stay binary.
+    """
+
+    def __init__(self, packed: Any) -> None:
+        self._packed = packed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = list(self._packed.__getstate__())
+        (place,) = (at for at, item in enumerate(state) if isinstance(item, bytes))
+        data, state[place] = memoryview(state[place]), len(state[place])
+        numbers = [int.from_bytes(data[at : at + _NUMBER_BYTES], "little") for at in range(0, len(data), _NUMBER_BYTES)]
+        return stored("packed", type(self._packed), state, place, _NUMBER_BYTES, numbers)
+
+
+@rebuilds("packed")
+def _stored_packed(kind: Any, state: list[Any], place: int, size: int, numbers: list[int]) -> Any:
+    parts = (each.to_bytes(min(size, state[place] - at * size), "little") for at, each in enumerate(numbers))
+    packed = object.__new__(kind)
+    packed.__setstate__((*state[:place], b"".join(parts), *state[place + 1 :]))
+    numbers.clear()  # which the unpickler would keep until the end
+    return packed

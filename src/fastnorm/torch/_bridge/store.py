@@ -18,7 +18,8 @@ import fastnorm
 from fastnorm._graph.packed import in_whole_panels, narrowest_type, packed_narrowly, stacked, unstacked
 from fastnorm._runtime.jit import planning_lock
 from fastnorm.torch._bridge.host import DTYPES, arrays
-from fastnorm.torch._bridge.pickles import rebuilds, stored
+from fastnorm.torch._bridge.pages import unmap_file_pages
+from fastnorm.torch._bridge.pickles import Compact, rebuilds, stored
 
 _FORMAT_FOR_ANY_SIZE = "int8"  # its scales are float32
 
@@ -165,6 +166,7 @@ class Store:
         if self._is_changed or not _have_same_bits(memory, self._unpacked()):
             self._packed, self._known, self._is_changed = self._pack(memory), None, False
             self._version += 1
+            unmap_file_pages(memory)
         if self._known is None and may_change:
             self._known = self.form.copy_of(memory)
         if not may_change:
@@ -236,7 +238,7 @@ class MatrixStore(ProductStore):
         return parts[start, stop]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored("matrix", *self.form, self.packed())
+        return stored("matrix", *self.form, Compact(self.packed()))
 
     def _pack_as(self, values: np.ndarray, format: str | None) -> fastnorm.PackedWeight:
         return fastnorm.pack_weight(values, quantize=format) if format else packed_narrowly(values)
@@ -249,7 +251,7 @@ class StackStore(ProductStore):
         return unstacked(packed, self.form.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored("stack", *self.form, self.packed())
+        return stored("stack", *self.form, Compact(self.packed()))
 
     def _pack_as(self, values: np.ndarray, format: str | None) -> fastnorm.PackedWeight:
         dtype = values.dtype if format else narrowest_type(values)
@@ -265,7 +267,7 @@ class FilterStore(Store):
         self._groups, self._transposed = groups, transposed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stored("filter", *self.form, self.packed(), self._groups, self._transposed)
+        return stored("filter", *self.form, Compact(self.packed()), self._groups, self._transposed)
 
     def _like(self, form: Form) -> Self:
         return type(self)(form, None, self._groups, self._transposed)

@@ -17,6 +17,7 @@ from fastnorm._graph import layers
 from fastnorm._graph.ir import Graph, Node, RefusalError, require
 from fastnorm._plan.size import value_of
 from fastnorm.torch._bridge.host import DTYPES
+from fastnorm.torch._bridge.packed import whole_products
 from fastnorm.torch._capture.aliases import Value, View
 from fastnorm.torch._capture.operators import COPIES_OR_VIEWS, EFFECTS, OPERATORS, VIEWS, canonical
 from fastnorm.torch._capture.operators.call import Call
@@ -88,7 +89,8 @@ class _Use:
         return isinstance(self.function, FunctionType) and not is_known
 
     def run(self) -> Any:
-        return self.function(*_mapped(_concrete, self.args), **_mapped(_concrete, self.kwargs))
+        with whole_products(self.name):
+            return self.function(*_mapped(_concrete, self.args), **_mapped(_concrete, self.kwargs))
 
 
 def _matched(node: Node, real: Tensor) -> Node:
