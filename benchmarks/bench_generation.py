@@ -43,12 +43,12 @@ class Generation:
     timeout = 600
 
     def setup(self, format: str) -> None:
+        self.folder = tempfile.TemporaryDirectory()  # first, since asv tears down after a skip too
         self.torch, transformers = optional("torch"), optional("transformers")
         with self.torch.device("meta"):
             empty = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_CONFIG))
         rng = np.random.default_rng(0)
         weights = {name: (rng.random(each.shape, np.float32) - 0.5) / 10 for name, each in empty.named_parameters()}
-        self.folder = tempfile.TemporaryDirectory()
         self.path = Path(self.folder.name, "model.gguf")
         optional(".gguf_file").write_gguf(self.path, weights, _CONFIG, format)
 
