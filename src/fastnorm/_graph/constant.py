@@ -60,6 +60,15 @@ class Constant:
         for index, source in enumerate(self.sources if undo else ()):
             source.surrender(lambda index=index: undo(restore())[index])  # type: ignore[misc]
 
+    def release(self) -> None:
+        """Free all that it holds, now that its model is gone: graphs have cycles, and would wait for the collector."""
+        stack = [self]
+        while stack:
+            constant = stack.pop()
+            stack += [each for each in constant._forms.values() if isinstance(each, Constant)]
+            constant._forms.clear()
+            constant.__dict__.pop("_make", None)
+
 
 def derived(
     name: Hashable,

@@ -146,6 +146,7 @@ class Executable:
             recipe = (recipe if len(recipe.code) < _RECIPE_BYTES else Recipe()).with_path(self._trace, words)
             if recipe.code:
                 self._recipes[team] = recipe
+            self._trace.follow(self._built)  # which frees the planners' sizes
             return as_program(words)
 
     def _lower(self, plan: GraphPlan) -> list[int]:

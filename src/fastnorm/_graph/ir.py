@@ -129,10 +129,15 @@ class Graph:
         self.label = ""  # the front end's name for what is being built
         self._nodes: dict[Any, Node] = {}
 
+    def forget(self) -> None:
+        """Free the nodes that no result needs. A node that is built after this may repeat an earlier one."""
+        self._nodes = {}
+
     def _intern(self, key: Any, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attrs: dict[str, Any]) -> Node:
         node = self._nodes.get(key)
         if node is None:
-            require(dtype in ELEMENTS, f"no kernel takes the type {dtype}")
+            if dtype not in ELEMENTS:
+                raise RefusalError(f"no kernel takes the type {dtype}")
             node = self._nodes[key] = Node(self, op, inputs, shape, dtype, attrs)
         return node
 
@@ -223,7 +228,8 @@ class Graph:
             op == "where" and getattr(operands[0], "dtype", None) != BOOL
         ):
             raise TypeError(f"{op} has operands of the types {[str(getattr(each, 'dtype', '')) for each in operands]}")
-        require(OPERATIONS[op].on(ELEMENTS[dtype]), f"no kernel computes {op} in {dtype}")
+        if not OPERATIONS[op].on(ELEMENTS[dtype]):
+            raise RefusalError(f"no kernel computes {op} in {dtype}")
         working = ELEMENTS[dtype].wide.dtype
         inputs = tuple([each if isinstance(each, Node) else self.scalar(each, working) for each in operands])
         if same := _unchanged(op, inputs, dtype):

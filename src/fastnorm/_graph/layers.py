@@ -248,7 +248,6 @@ def recurrence(
     reverse: bool,
 ) -> Node:
     """One direction of a recurrent layer, as `recur` takes it: each step's output, and then the final states."""
-    require(False, "recurrent layers have no kernel")
     require(projected.is_float and projected.dtype.itemsize >= 4, "only float32 and float64 have a kernel for it")
     (steps, batch, width), hidden, states = projected.shape, weight.shape[1], 1 + (cell == "lstm")
     gates = {"lstm": 4, "gru": 3, "gru_reset_after": 3}.get(cell, 1)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 from fastnorm._graph import weights
 from fastnorm._graph.ir import Node
-from fastnorm._graph.placement import Placement, order_of
+from fastnorm._graph.placement import Placement, order_of, part_of
 from fastnorm._ops.attention.plan import Problem, attend
 from fastnorm._ops.common.copy_plan import zero
+from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, MissingLayoutError
 from fastnorm._ops.conv.packed_filter import MOST_LAYOUTS
 from fastnorm._ops.conv.plan import Packed, plan_conv
@@ -19,10 +20,13 @@ from fastnorm._ops.gemm.packed_weight import parts_of
 from fastnorm._ops.norm.channel_plan import plan_channel_norm
 from fastnorm._ops.norm.plan import plan_norm
 from fastnorm._ops.pool.plan import plan_pool
+from fastnorm._ops.recurrent.cells import CELLS
+from fastnorm._ops.recurrent.plan import pack_recurrent, recur
 from fastnorm._ops.reduce import fold_plan
 from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._ops.softmax.plan import plan_softmax
 from fastnorm._plan.operand import Operand
+from fastnorm._simd.value import ceil_div
 
 
 def _linear(at: Placement, node: Node) -> Operand:
@@ -51,6 +55,14 @@ def _integer_linear(at: Placement, node: Node) -> Operand:
     rest = at.optional(scale), at.optional(x_scale), at.optional(bias), node.attrs["activation"], at.optional(residual)
     integer.integer_linear(at.plan, at[x], at[x_zero], arrays, packed.layout, out, *rest)
     return out
+
+
+def _block_linear(at: Placement, node: Node) -> Operand:
+    x, codes, scales, zeros, bias, residual = node.inputs
+    packed = weights.packed_blocks(codes.constant, scales.constant, zeros.constant, node.attrs["blocks"])
+    rest = at.optional(bias), node.attrs["activation"], at.optional(residual)
+    integer.block_linear(at.plan, at[x], [*map(at.plan.fixed, packed.arrays)], packed.layout, at.new(node), *rest)
+    return at.new(node)
 
 
 def _byte_range(at: Placement, node: Node) -> Operand:
@@ -162,6 +174,24 @@ def _ragged_attention(at: Placement, node: Node) -> Operand:
     return out
 
 
+def _recurrent_panels(at: Placement, weight: Node, cell: str) -> Operand:
+    if constant := weight.constant:
+        return at.plan.fixed(constant.form(("recurrent", cell), lambda: pack_recurrent(constant.array(), cell)))
+    given, hidden, gates = at.contiguous(at[weight]), weight.shape[1], CELLS[cell].gates
+    width = panel_width(given.element)
+    count = ceil_div(hidden, width)
+    zero(at.plan, padded := at.plan.temporary((gates, count * width, hidden), given.element))
+    at.move(given.view((gates, hidden, hidden)), part_of(padded, 1, 0, hidden))
+    return at.contiguous(padded.view((gates, count, width, hidden)).transpose([0, 1, 3, 2]))
+
+
+def _recurrence(at: Placement, node: Node) -> Operand:
+    projected, weight, bias, initial, lengths = node.inputs
+    panels, out = _recurrent_panels(at, weight, node.attrs["cell"]), at.new(node)
+    recur(at.plan, at[projected], panels, at.optional(bias), at[initial], at.optional(lengths), out, **node.attrs)
+    return out
+
+
 def _arg(at: Placement, node: Node) -> Operand:
     out = at.new(node)
     fold_plan.arg_extreme(at.plan, at[node.inputs[0]], out.view(node.shape[:-1]), **node.attrs)
@@ -183,6 +213,7 @@ LAYERS: dict[str, Callable[[Placement, Node], Operand]] = {
     "linear": _linear,
     "grouped_linear": _grouped_linear,
     "integer_linear": _integer_linear,
+    "block_linear": _block_linear,
     "byte_range": _byte_range,
     "bytes": _bytes,
     "matmul": _matmul,
@@ -193,6 +224,7 @@ LAYERS: dict[str, Callable[[Placement, Node], Operand]] = {
     "softmax": _softmax,
     "attention": _attention,
     "ragged_attention": _ragged_attention,
+    "recurrence": _recurrence,
     "reduce": _reduce,
     "arg": _arg,
     "top": _top,

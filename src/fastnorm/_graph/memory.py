@@ -2,6 +2,8 @@
 
 import bisect
 import collections
+import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -114,6 +116,12 @@ class GraphPlan(Plan):
                 block.place(self._launches, NULL_BASE, self.held[-1].ctypes.data)
         self._share([block for block in used if not block.array])
         return self.assemble(tuple(results), (), ())
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what a file's plain weights took, between the packed ones."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 class Arena:

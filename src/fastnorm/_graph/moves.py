@@ -21,6 +21,8 @@ from fastnorm._graph.sizes import (
 )
 from fastnorm._plan.operand import Shape
 
+ENDLESS = 1 << 60  # an index beyond any axis. A recipe cannot compute with much more
+
 
 def _sizes(shape: Iterable[int]) -> Shape:
     sizes = tuple(map(settled, shape))
@@ -110,7 +112,7 @@ def _bound(index: int | None, size: int, default: int, low: int, high: int) -> i
     """By guards, which nearly always go one way, so that the result is one of the given objects."""
     if index is None:
         return default
-    if is_static(index) and abs(index) >= 1 << 60:
+    if is_static(index) and abs(index) >= ENDLESS:
         return high if index > 0 else low
     index = index + size if index < 0 else index
     return low if index < low else min(index, high)
@@ -118,7 +120,7 @@ def _bound(index: int | None, size: int, default: int, low: int, high: int) -> i
 
 def cut(x: Node, axis: int, start: int | None, stop: int | None, step: int = 1) -> Node:
     """Python's slice of one axis."""
-    size, step = x.shape[normal_axis(axis, x.ndim)], max(-1 << 60, min(int(step), 1 << 60))
+    size, step = x.shape[normal_axis(axis, x.ndim)], max(-ENDLESS, min(int(step), ENDLESS))
     if step == 0:
         raise ValueError("a slice has a step of 0")
     low, high = (0, size) if step > 0 else (-1, size - 1)

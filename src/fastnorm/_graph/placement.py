@@ -59,13 +59,16 @@ class Placement:
         self.values: dict[Node, Operand] = {}
         self._codes = {node: code for code, node in enumerate(suspects, 1)}
         self._wanted: dict[Node, Operand] = {}  # a result of the program, as the node that computes it sees it
-        self._joined_in: dict[Node, Node] = {}
+        self._joined_in: dict[Node, tuple[Node, int]] = {}  # with where it starts
         self._allocated: dict[Node, Operand] = {}
         for node, result in results:
             self._want(node, result)
         for node in order:
-            parts = collections.Counter(node.inputs if node.op == "concat" else ())
-            self._joined_in |= {part: node for part, count in parts.items() if count == 1}
+            counts, start = collections.Counter(node.inputs if node.op == "concat" else ()), 0
+            for part in node.inputs if counts else ():
+                if counts[part] == 1:
+                    self._joined_in[part] = node, start
+                start += part.shape[node.attrs["axis"]]
 
     def _want(self, node: Node, place: Operand | None) -> None:
         while place and node.op in ("reshape", "transpose"):
@@ -84,11 +87,10 @@ class Placement:
         return self.values[node] if node else None
 
     def _within_concat(self, node: Node, order: Sequence[int]) -> Operand | None:
-        whole = self._joined_in.get(node)
-        if whole is None:
+        if node not in self._joined_in:
             return None
+        whole, start = self._joined_in[node]
         axis, memory = whole.attrs["axis"], self.new(whole, order, any_order=True)
-        start = sum(part.shape[axis] for part in whole.inputs[: whole.inputs.index(node)])
         place = part_of(memory, axis, start, node.shape[axis])
         has_rows = as_rows(*in_memory_order(place))[0].strides[-1] == 1
         return place if has_rows and memory.transpose(order).is_contiguous else None

@@ -3,12 +3,14 @@
 import numpy as np
 
 from fastnorm._graph.constant import Constant
+from fastnorm._graph.layers import Blocks
 from fastnorm._graph.packed import packed_narrowly
 from fastnorm._ops.common.matrices import panel_width
 from fastnorm._ops.common.stored import aligned_zeros
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, plan_layout
 from fastnorm._ops.gemm.integer.packed_integers import IntegerWeight, pack_integers
 from fastnorm._ops.gemm.packed_weight import PackedWeight, joined
+from fastnorm._ops.gemm.quantized.packed_n_bits import BlockWeight, pack_blocks
 from fastnorm._plan.operation import operation
 from fastnorm._simd.element import FLOAT32
 
@@ -49,6 +51,15 @@ def packed_integers(weight: Constant, zero: Constant) -> IntegerWeight:
         return packed
 
     return weight.form(("integers", zero.key), pack)
+
+
+def packed_blocks(codes: Constant, scales: Constant, zeros: Constant, blocks: Blocks) -> BlockWeight:
+    def pack() -> BlockWeight:
+        packed = pack_blocks(codes.array(), scales.array(), zeros.array(), blocks.bits, blocks.block, blocks.rounds_x)
+        codes.surrender(packed.codes)
+        return packed
+
+    return codes.form(("blocks", scales.key, zeros.key, blocks), pack)
 
 
 class Filter:

@@ -20,7 +20,7 @@ def _stacked(rounds: Sequence[Sequence[np.ndarray]], body: Body, first: int) -> 
 def _loop(step: Step, call: BodyCall, values: Mapping[Key, Any]) -> Sequence[Any]:
     limit, condition, *carried = (None if key is None else values[key] for key in step.inputs)
     goes_on, rounds = np.array(True) if condition is None else condition, list[Any]()
-    while (limit is None or len(rounds) < limit.item()) and (condition is None or goes_on.item()):
+    while (limit is None or len(rounds) < limit.item()) and goes_on.item():
         goes_on, *results = call(values, [np.array(len(rounds), np.int64), goes_on, *carried])
         carried = results[: len(carried)]
         rounds.append(results[len(carried) :])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from fastnorm._graph.memory import Arena
+from fastnorm._graph.constant import Constant
+from fastnorm._graph.memory import Arena, return_freed_memory
 from fastnorm._graph.quantize import Quantize
 from fastnorm._graph.warmup import warm_up_model
 from fastnorm._runtime.threads import on_team, team_of
@@ -50,6 +52,12 @@ def _own(result: Any, taken: set[int]) -> Any:
         result = result.copy()
     taken.add(id(result))
     return result
+
+
+def _release(constants: Mapping[Any, Constant]) -> None:
+    for constant in constants.values():
+        constant.release()
+    return_freed_memory()
 
 
 class InferenceSession:
@@ -117,6 +125,9 @@ class InferenceSession:
         self._optional = {name: None for name, port in self._inputs.items() if port.type.startswith("optional")}
         self._metadata = ModelMetadata.of(proto)
         self._chains: dict[tuple[Any, ...], Chain] = {}
+        weakref.finalize(self._engine.arena, _release, reader.constants).atexit = False
+        del proto, reader
+        return_freed_memory()
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -139,11 +150,14 @@ class InferenceSession:
         if not isinstance(input_feed, Mapping) or isinstance(output_names, str):
             raise TypeError("run takes a list of the outputs' names or None, and then a dict of the inputs")
         key: tuple[Any, ...] = tuple(output_names or ()), *input_feed
-        chain = self._chains.get(key) or self._new_chain(key[0], key[1:])
+        known = self._chains.get(key)
+        chain = known or self._new_chain(key[0], key[1:])
         values: dict[Any, Any] = {name: self._inputs[name].checked(value) for name, value in input_feed.items()}
         taken = set(map(id, values.values()))
         values = self._optional | values
         results = on_team(self._team, chain.run, values) if self._team else chain.run(values)
+        if not known:
+            return_freed_memory()
         return [_own(each, taken) for each in results]
 
     def _new_chain(self, outputs: tuple[str, ...], fed: Sequence[str]) -> Chain:

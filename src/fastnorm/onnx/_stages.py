@@ -71,16 +71,15 @@ class _Place:
 
     def __init__(
         self,
-        chain: Chain,
         slots: Sequence[Slot],
         constants: Mapping[Key, Constant],
         waiting: Sequence[Step],
         position: int,
     ) -> None:
-        self.chain, self.slots, self.constants, self.waiting, self.position = chain, slots, constants, waiting, position
+        self.slots, self.constants, self.waiting, self.position = slots, constants, waiting, position
         self.stages: list[tuple[Hashable, Stage]] = []  # replaced as a whole, so that a call needs no lock
 
-    def find(self, values: Mapping[Key, Any], team: Team) -> tuple[Stage, bytes]:
+    def find(self, chain: Chain, values: Mapping[Key, Any], team: Team) -> tuple[Stage, bytes]:
         forms, words = [], list[int]()
         for slot in self.slots:
             forms.append(form := _form(slot, value := values[slot.key]))
@@ -91,7 +90,7 @@ class _Place:
             if own == key and (code := stage.executable.program(description, team)):
                 return stage, code
         with planning_lock:
-            stage = Stage(self, values)
+            stage = Stage(chain, self, values)
             self.stages = [(key, stage), *self.stages[: _MOST_STAGES - 1]]
         if not (code := stage.executable.program(description, team)):
             raise ValueError("a size is too large to compute with")
@@ -127,8 +126,8 @@ def _inputs(trace: Trace, graph: Graph, slots: Sequence[Slot], values: Mapping[K
 class Stage:
     """A program, and then the steps that run outside it."""
 
-    def __init__(self, place: _Place, values: Mapping[Key, Any]) -> None:
-        chain, trace, graph = place.chain, Trace(), Graph()
+    def __init__(self, chain: Chain, place: _Place, values: Mapping[Key, Any]) -> None:
+        trace, graph = Trace(), Graph()
         given = _inputs(trace, graph, place.slots, values)
         importer = Importer(graph, dict(given), collections.ChainMap(place.constants, chain.engine.constants))  # type: ignore[arg-type]
         position = importer.take(place.waiting, chain.steps, place.position)
@@ -162,6 +161,7 @@ class Stage:
             chain.engine.arena,
             skip_padding=chain.engine.skip_padding and is_last and not importer.outside,
         )
+        graph.forget()
         self._arguments = [node.attrs["name"] for node in self.executable.inputs]
         self.outside = [(step, reason, *_runner(step, constants, chain.engine)) for step, reason in importer.outside]
         plain_reads = [key for step, *_ in self.outside if not repeats_a_body(step) for key in step.reads]
@@ -176,7 +176,7 @@ class Stage:
             if key not in constants
         ]
         kept = {key: constants[key] for key in live if key in constants}
-        self.following = None if is_last else _Place(chain, slots, kept, importer.waiting, position)
+        self.following = None if is_last else _Place(slots, kept, importer.waiting, position)
 
     def run(self, code: bytes, values: dict[Key, Any]) -> None:
         if self._results:
@@ -228,7 +228,7 @@ class Chain:
         self.last_reads: dict[Key, float] = {key: at for at, step in enumerate(self.steps) for key in step.reads}
         self.last_reads |= dict.fromkeys(outputs, math.inf)
         self._draws = SEED in self.last_reads
-        self._start = _Place(self, [*slots, *[Slot(SEED, ())] * self._draws], constants or {}, (), 0)
+        self._start = _Place([*slots, *[Slot(SEED, ())] * self._draws], constants or {}, (), 0)
 
     def run(self, values: dict[Key, Any]) -> list[Any]:
         """A result may be a view of a given array, or of a constant."""
@@ -236,7 +236,7 @@ class Chain:
             values[SEED] = np.array(_seeds.getrandbits(63), np.int64)
         place, team = self._start, current_team()
         while True:
-            stage, code = place.find(values, team)
+            stage, code = place.find(self, values, team)
             stage.run(code, values)
             if stage.following is None:
                 return [values[key] for key in self.outputs]

@@ -23,6 +23,7 @@ Scope: TypeAlias = collections.ChainMap[str, Key]
 SEED: Key = ("seed",)  # new in each run
 MOST_NODES = 1 << 20  # once local functions are written out
 DEEPEST = 64  # of subgraphs and local functions
+_TOO_LARGE = f"the model has over {MOST_NODES} nodes, or graphs and functions over {DEEPEST} deep"
 _DRAWING = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _CONTROL = {"If", "Loop"}  # never on reference code, and their graphs may hold all the weights
 _serial = itertools.count()
@@ -78,15 +79,42 @@ def _plain(attribute: AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+class _Signature(NamedTuple):
+    counts: range  # of the inputs
+    optional: set[int]  # the inputs that may be absent
+    defaults: dict[str, Any]
+    required: set[str]  # attributes
+    kinds: dict[str, int]  # of the attributes
+
+
 @functools.cache
-def _signature(op: str, opset: int) -> tuple[range, dict[str, Any], set[str]]:
-    """How many inputs it takes, its attributes' defaults, and those that have none."""
+def _signature(op: str, opset: int) -> _Signature | None:
     schema = schema_of(op, opset)
     if schema is None:
-        return range(MOST_NODES), {}, set()
-    defaults = {name: _plain(each.default_value) for name, each in schema.attributes.items() if each.default_value.name}
-    required = {name for name, each in schema.attributes.items() if each.required}
-    return range(schema.min_input, schema.max_input + 1), defaults, required
+        return None
+    optional = {at for at, each in enumerate(schema.inputs) if each.option.name == "Optional"}
+    attributes = schema.attributes.items()
+    return _Signature(
+        range(schema.min_input, schema.max_input + 1),
+        optional | ({1, 2} if op == "Resize" else set()),  # exporters leave out what its opset 11 requires
+        {name: _plain(each.default_value) for name, each in attributes if each.default_value.name},
+        {name for name, each in attributes if each.required},
+        {name: int(each.type) for name, each in attributes},
+    )
+
+
+def _check(step: Step, node: NodeProto, signature: _Signature) -> None:
+    if len(step.inputs) not in (counts := signature.counts):
+        raise ValueError(f"{step} has {len(step.inputs)} inputs, expected {counts.start} to {counts.stop - 1}")
+    if absent := [at for at, key in enumerate(step.inputs) if key is None and at not in signature.optional]:
+        raise ValueError(f"{step} lacks its input {absent[0]}")
+    if missing := signature.required - step.attributes.keys():
+        raise ValueError(f"{step} lacks the attribute {min(missing)!r}")
+    for attribute in node.attribute:
+        kind = signature.kinds.get(attribute.name, attribute.type)
+        if kind != attribute.type and (kind, attribute.type) != (AttributeProto.FLOAT, AttributeProto.INT):
+            expected = AttributeProto.AttributeType.Name(kind)
+            raise ValueError(f"{step} has the attribute {attribute.name!r} of a wrong type, expected {expected}")
 
 
 def _with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
@@ -150,10 +178,25 @@ class Reader:
     def __init__(self, functions: Iterable[FunctionProto] = (), path: Path | None = None) -> None:
         self.constants: dict[Key, Constant] = {}
         self._functions = {(each.domain, each.name, each.overload): each for each in functions}
-        self._path = path
-        self._depth = self._count = 0
+        self._path, self._depth = path, 0
+        self._lengths: dict[tuple[str, str, str], int] = {}
+
+    def _length(self, nodes: Sequence[NodeProto], depth: int = 0) -> int:
+        """How many they are once written out, which a few functions that call each other can make astronomical."""
+        count = len(nodes)
+        for node in nodes if depth <= DEEPEST else ():
+            count += sum(self._length(each.g.node, depth + 1) for each in node.attribute if each.HasField("g"))
+            if self._functions and (key := (node.domain, node.op_type, node.overload)) in self._functions:
+                if key not in self._lengths:
+                    self._lengths[key] = self._length(self._functions[key].node, depth + 1)
+                count += self._lengths[key]
+        if depth > DEEPEST or count > MOST_NODES:
+            raise ValueError(_TOO_LARGE)
+        return count
 
     def body(self, graph: GraphProto, opsets: Mapping[str, int], outer: Scope | None = None) -> Body:
+        if outer is None:
+            self._length(graph.node)
         tensors = {each.name: read_tensor(each, self._path) for each in graph.initializer}
         tensors |= {each.values.name: read_sparse(each, self._path) for each in graph.sparse_initializer}
         inputs, serial = [each.name for each in graph.input], next(_serial)
@@ -195,9 +238,9 @@ class Reader:
         raise ValueError(f"the value {name!r} of {reader} is made nowhere")
 
     def _steps(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int], scope: Scope) -> list[Step]:
-        self._depth, self._count = self._depth + 1, self._count + len(nodes)
-        if self._depth > DEEPEST or self._count > MOST_NODES:
-            raise ValueError(f"the model has over {MOST_NODES} nodes, or graphs and functions over {DEEPEST} deep")
+        self._depth += 1
+        if self._depth > DEEPEST:
+            raise ValueError(_TOO_LARGE)
         steps = []
         for node in nodes:
             inputs = [self._key(scope, name, node.name or node.op_type) if name else None for name in node.input]
@@ -224,12 +267,16 @@ class Reader:
     def _step(
         self, node: NodeProto, inputs: list[Any], outputs: list[Any], opsets: Mapping[str, int], scope: Scope
     ) -> Step:
+        if not isinstance(node.op_type, str) or not isinstance(node.domain, str):
+            raise ValueError(f"the model is damaged: the name of the operator {node.op_type!r} is not text")
         domain = "" if node.domain == "ai.onnx" else node.domain
         op, opset = f"{domain}.{node.op_type}" if domain else node.op_type, opsets.get(domain, 0)
-        counts, defaults, required = _signature(op, opset)
+        signature = _signature(op, opset)
         name = node.name or next(iter(node.output), "")
         message = b"" if op in _CONTROL else node.SerializeToString()
-        step = Step(op, name, opset, inputs, outputs, dict(defaults), {}, message, opsets)
+        step = Step(
+            op, name, opset, inputs, outputs, dict(signature.defaults if signature else ()), {}, message, opsets
+        )
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
                 value: Any = self.body(attribute.g, opsets, scope)
@@ -240,8 +287,6 @@ class Reader:
             step.attributes[attribute.name] = value
         if op in _DRAWING:
             step.captures[""] = SEED
-        if len(inputs) not in counts:
-            raise ValueError(f"{step} has {len(inputs)} inputs, expected {counts.start} to {counts.stop - 1}")
-        if missing := required - step.attributes.keys():
-            raise ValueError(f"{step} lacks the attribute {min(missing)!r}")
+        if signature:
+            _check(step, node, signature)
         return step

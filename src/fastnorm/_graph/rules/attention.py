@@ -82,12 +82,18 @@ def _scores(node: Node, depth: int = 0) -> _Scores | None:
     return None
 
 
-def _attention(y: Node, softmax: Node, v: Node, blind: float = math.nan) -> Node | None:
+def _attention(y: Node, softmax: Node, v: Node, blind: float = math.nan, peak: Node | None = None) -> Node | None:
+    """`peak` is what the model takes for the largest of each row of the mask."""
     scores = _scores(softmax.inputs[0]) if softmax.attrs["axes"] == (softmax.ndim - 1,) else None
     if scores is None or not scores.batch or v.ndim < 3 or scores.q.dtype != v.dtype or softmax.shape[-1] == 0:
         return None
-    if scores.batch != softmax.shape[:-2]:
-        if v.shape[:-2] != softmax.shape[:-2]:
+    weights = y.inputs[0].shape
+    if weights[-2:] != softmax.shape[-2:] or (y.inputs[0].op == "where" and weights != softmax.shape):
+        return None
+    if peak and (peak.inputs[0] is not scores.mask or peak.attrs["axes"] != (peak.ndim - 1,)):
+        return None
+    if scores.batch != weights[:-2]:
+        if v.shape[:-2] != weights[:-2]:
             return None
         v = moves.view_as(v, (*scores.batch, *v.shape[-2:]))
     q, k = (moves.with_rank(each, len(scores.batch) + 2) for each in (scores.q, scores.k))
@@ -115,12 +121,19 @@ def _grouped(y: Node) -> Node | None:
 
 
 _softmax, v = op("softmax").named("softmax"), var("v")
-_weights = (_softmax.alone | op("cast", _softmax.alone).where(lambda node: node.is_float)).alone
+_rounded = (_softmax.alone | op("cast", _softmax.alone).where(lambda node: node.is_float)).alone
+_weights = _rounded | op("reshape", _rounded).alone
+_is_blind = op("eq", op("reduce", how="max").named("peak"), -math.inf)
+_zero_if_blind = op("where", _is_blind, 0, _rounded).alone
 _is_nan = op("not", op("eq", _softmax, _softmax))
 _zero_if_nan = op("where", _is_nan, 0, _softmax.where(lambda node: node.uses == 3)).alone
 
 ATTENTION = (
     Rule("attention found", op("matmul", _weights, v).named("y"), _attention),
-    Rule("attention found", op("matmul", _zero_if_nan, v).named("y"), lambda **found: _attention(**found, blind=0.0)),
+    Rule(
+        "attention found",
+        op("matmul", _zero_if_nan | _zero_if_blind, v).named("y"),
+        lambda **found: _attention(**found, blind=0.0),
+    ),
     Rule("repeated heads shared", op("attention").named("y"), _grouped),
 )

@@ -63,15 +63,11 @@ def _scaled(layer: Node, scale: Node) -> Node | None:
     if not _is_moderate(scale) and (layer.op in ("linear", "conv") or weight or bias):
         return None
     factor = _parameter(layer, scale)
-    if factor is None:
-        return None
+    if factor is None or any(each and each.dtype not in (FLOAT32, FLOAT64) for each in (weight, bias)):
+        return None  # in 16 bits, a weight could overflow or vanish
     if layer.op in ("norm", "group_norm"):
         weight = weight * factor.cast(weight.dtype) if weight else factor
-    elif (
-        weight.constant
-        and not (weight.constant.packed or weight.constant.quantize)
-        and weight.dtype in (FLOAT32, FLOAT64)
-    ):
+    elif weight.constant and not (weight.constant.packed or weight.constant.quantize):
         weight = _scaled_weight(layer, factor.cast(weight.dtype))
     else:
         return None
@@ -139,7 +135,7 @@ FOLDS = (
     Rule("bias folded", _shiftable + var("shift"), _shifted),
     Rule("bias folded", _shiftable - _constant.named("shift"), lambda layer, shift: _shifted(layer, -shift)),
     Rule("scale folded", _scalable * var("scale"), _scaled),
-    Rule("scale folded", _scalable / _scale, lambda layer, scale: _scaled(layer, 1 / scale)),
+    Rule("scale folded", _scalable / _scale.where(_is_moderate), lambda layer, scale: _scaled(layer, 1 / scale)),
     Rule("pad folded", op("conv", op("pad", x, 0).named("pad")).named("layer"), _padded),
     Rule(
         "scale folded",

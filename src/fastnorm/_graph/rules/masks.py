@@ -29,6 +29,11 @@ def _in_order(y: Node) -> Node | None:
     return moves.view_as(x, y.shape)
 
 
+def _decided(y: Node) -> Node | None:
+    condition = y.inputs[0].constant.array()
+    return moves.expand(y.inputs[1 if condition.any() else 2], y.shape) if condition.all() == condition.any() else None
+
+
 _true = ANY.where(lambda node: node.dtype == BOOL and _is_filled_with(node, 1))
 _zero = ANY.where(lambda node: _is_filled_with(node, 0))
 x = var("x")
@@ -40,5 +45,6 @@ MASKS = (
         lambda y: moves.full(y.graph, y.shape, 1, BOOL),
     ),
     Rule("", (op("and", _true, x) | op("or", _zero, x)).named("y"), lambda x, y: moves.expand(x, y.shape)),
+    Rule("", op("where", ANY.where(lambda node: node.constant)).named("y"), _decided),
     Rule("", op("gather").named("y"), _in_order),
 )

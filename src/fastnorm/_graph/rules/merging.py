@@ -12,6 +12,7 @@ from fastnorm._simd.element import FLOAT32
 
 # For each kind, the inputs that its members share. The others have an axis of features first.
 _SHARED = {"linear": (0,), "integer_linear": (0, 2, 4), "block_linear": (0,)}
+_MOST = 32  # members: each looks at all the others
 
 
 def _kind(node: Node) -> Hashable | None:
@@ -48,7 +49,8 @@ def merge_products(outputs: Sequence[Node], fired: collections.Counter[str]) -> 
         if kind := _kind(node):
             groups[kind].append(node)
     # A member's shared inputs may have been rewritten by the time that it is met, but never its weight.
-    by_weight = {member.inputs[1]: members for members in groups.values() if len(members) > 1 for member in members}
+    merged = (group[at : at + _MOST] for group in groups.values() for at in range(0, len(group) - 1, _MOST))
+    by_weight = {member.inputs[1]: members for members in merged for member in members}
 
     def part_of_merged(y: Node) -> Node | None:
         members = by_weight.get(y.inputs[1], [])

@@ -75,10 +75,9 @@ def number(value: float) -> Pattern:
     def is_near(node: Node) -> bool:
         if not (node.constant and node.is_float and node.is_scalar):
             return False
-        is_exact = float(node.dtype.type(value)) == value
-        return bool(
-            abs(node.number - value) <= (0 if is_exact else 2 * float(ml_dtypes.finfo(node.dtype).eps) * abs(value))
-        )
+        if float(node.dtype.type(value)) == value:
+            return bool(node.number == value)
+        return bool(abs(node.number - value) <= 2 * float(ml_dtypes.finfo(node.dtype).eps) * abs(value))
 
     return ANY.where(is_near)
 

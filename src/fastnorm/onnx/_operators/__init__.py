@@ -14,13 +14,13 @@ from fastnorm.onnx._operators import (
     quantized,
     recurrent,
     reductions,
+    requantized,
     resize,
     shapes,
     windows,
 )
 
+_STANDARD = elementwise, indexing, layers, quantized, recurrent, reductions, resize, shapes, windows
 OPERATORS: dict[str, Callable[..., Any]] = {
-    name: translate
-    for family in (elementwise, indexing, layers, microsoft, quantized, recurrent, reductions, resize, shapes, windows)
-    for name, translate in family.OPERATORS.items()
+    name: translate for family in (*_STANDARD, microsoft, requantized) for name, translate in family.OPERATORS.items()
 }

@@ -17,7 +17,7 @@ class Axis(NamedTuple):
 
 def spatial_axes(sizes: Sequence[int], kernel: Sequence[int], attributes: dict[str, Any]) -> list[Axis]:
     """Return the axes with the padding that the node spells out."""
-    rank, auto_pad = len(sizes), attributes["auto_pad"]
+    rank, auto_pad = len(sizes), attributes.get("auto_pad", "NOTSET")
     if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ValueError(f"auto_pad is {auto_pad!r}, expected NOTSET, VALID, SAME_UPPER or SAME_LOWER")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastnorm._graph import composites, moves
+from fastnorm._graph import composites, moves, ratios
 from fastnorm._graph.composites import clip, where
 from fastnorm._graph.ir import BOOL, FLOAT32, Node, require
 from fastnorm.onnx._operators.site import Site, Table
@@ -89,8 +89,8 @@ OPERATORS: Table = {name: _direct(own) for name, own in _DIRECT.items()} | {
     "HardSwish": lambda at, x: x * composites.hard_sigmoid(x),
     "Mish": lambda at, x: composites.mish(x),
     "Gelu": lambda at, x: x.apply(at.choice("approximate", {"none": "gelu", "tanh": "gelu_tanh"})),
-    "Cast": lambda at, x: x.cast(dtype_of(at["to"])),
-    "CastLike": lambda at, x, like: x.cast(like.dtype),
+    "Cast": lambda at, x: ratios.cast(x, dtype_of(at["to"])),
+    "CastLike": lambda at, x, like: ratios.cast(x, like.dtype),
     "Dropout": _dropout,
     **dict.fromkeys(("RandomNormal", "RandomNormalLike"), _random(is_normal=True)),
     **dict.fromkeys(("RandomUniform", "RandomUniformLike"), _random(is_normal=False)),

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fastnorm._graph import composites, layers, moves
-from fastnorm._graph.ir import FLOAT32, INT32, Node, require
+from fastnorm._graph.constant import derived
+from fastnorm._graph.ir import FLOAT32, FLOAT64, INT32, Node, require
 from fastnorm.onnx._operators.layers import trailing_norm
 from fastnorm.onnx._operators.quantized import OPERATORS as QUANTIZED
 from fastnorm.onnx._operators.quantized import integer_product
@@ -151,10 +152,17 @@ def _fused_matmul(at: Site, a: Node, b: Node) -> Node:
 
 
 def _unpacked(codes: Node, bits: int) -> Node:
-    """Each byte of the last axis as several, its low bits first."""
-    shifts = codes.graph.constant(range(0, 8, bits), np.uint8)
-    fields = moves.unsqueeze(codes, -1).apply("shift_right", shifts) & (1 << bits) - 1
-    return moves.reshape(fields, (*codes.shape[:-1], -1))
+    """Each byte of a row as several, its low bits first."""
+    shifts, mask = np.arange(0, 8, bits, dtype=np.uint8), (1 << bits) - 1
+    shape = codes.shape[0], codes.shape[1] * len(shifts)
+    if not codes.constant:
+        return moves.view_as(
+            moves.unsqueeze(codes, -1).apply("shift_right", codes.graph.constant(shifts)) & mask, shape
+        )
+    fields = derived(
+        "bits", [codes.constant], lambda a: (a[..., None] >> shifts & mask).reshape(shape), shape, codes.dtype
+    )
+    return codes.graph.constant(fields)
 
 
 def _matmul_n_bits(
@@ -177,21 +185,13 @@ def _matmul_n_bits(
         zeros = moves.spread(at.graph.scalar(1 << bits - 1, np.dtype(np.uint8)), (features, count))
     elif not zeros.is_float:
         zeros = moves.narrow(_unpacked(moves.reshape(zeros, (features, -1)), bits), 1, 0, count)
-    if (
-        codes.constant
-        and scales.constant
-        and zeros.constant
-        and not zeros.is_float
-        and block >= 16
-        and block.bit_count() == 0
-    ):
+    is_fixed = codes.constant and scales.constant and zeros.constant
+    if is_fixed and not zeros.is_float and block >= 16 and block.bit_count() == 1 and x.dtype != FLOAT64:
         blocks = layers.Blocks(bits, block, depth, at.get("accuracy_level") == 4)
-        return _biased(
-            layers.block_linear(x.cast(FLOAT32), codes, scales.cast(FLOAT32), zeros, blocks).cast(x.dtype), bias
-        )
-    centred = moves.reshape(_unpacked(codes, bits), (features, count, block)).cast(x.dtype) - moves.reshape(
-        zeros, (features, count, 1)
-    ).cast(x.dtype)
+        y = layers.block_linear(x.cast(FLOAT32), codes, scales.cast(FLOAT32), zeros, blocks)
+        return _biased(y.cast(x.dtype), bias)
+    integers = moves.reshape(_unpacked(codes, bits), (features, count, block))
+    centred = integers.cast(x.dtype) - moves.reshape(zeros, (features, count, 1)).cast(x.dtype)
     weight = moves.reshape(centred * moves.unsqueeze(scales, -1), (features, -1))
     return layers.linear(x, moves.narrow(weight, 1, 0, depth), bias)
 

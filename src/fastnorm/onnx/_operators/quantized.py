@@ -23,7 +23,7 @@ def _placed(at: Site, parameter: Node, x: Node) -> Node:
     return moves.cut(moves.reshape(spread, moves.with_size(parameter.shape, axis, -1)), axis, 0, x.shape[axis])
 
 
-def _saturated(x: Node, zero: Node | None, dtype: np.dtype) -> Node:
+def saturated(x: Node, zero: Node | None, dtype: np.dtype) -> Node:
     require(dtype.kind in "iu" and dtype.itemsize <= 2, f"no kernel rounds to {dtype}")
     x = widened(x).apply("rint")
     return composites.clip(x + zero.cast(x.dtype) if zero else x, np.iinfo(dtype).min, np.iinfo(dtype).max).cast(dtype)
@@ -33,15 +33,15 @@ def _quantize(at: Site, x: Node, scale: Node, zero: Node | None = None) -> Node:
     dtype = zero.dtype if zero else dtype_of(at.get("output_dtype") or 2)
     working = dtype_of(at["precision"]) if at.get("precision") else scale.dtype
     require(working.itemsize >= 4, "it divides in 16 bits")
-    return _saturated(x.cast(working) / _placed(at, scale, x).cast(working), zero and _placed(at, zero, x), dtype)
+    return saturated(x.cast(working) / _placed(at, scale, x).cast(working), zero and _placed(at, zero, x), dtype)
 
 
-def _centred(x: Node, zero: Node | None, dtype: np.dtype) -> Node:
+def centred(x: Node, zero: Node | None, dtype: np.dtype) -> Node:
     return x.cast(dtype) - zero.cast(dtype) if zero else x.cast(dtype)
 
 
 def _dequantize(at: Site, x: Node, scale: Node, zero: Node | None = None) -> Node:
-    y = _centred(x, zero and _placed(at, zero, x), FLOAT32) * _placed(at, scale, x).cast(FLOAT32)
+    y = centred(x, zero and _placed(at, zero, x), FLOAT32) * _placed(at, scale, x).cast(FLOAT32)
     return y.cast(dtype_of(at["output_dtype"]) if at.get("output_dtype") else scale.dtype)
 
 
@@ -59,20 +59,20 @@ def integer_product(at: Site, a: Node, b: Node, a_zero: Node | None = None, b_ze
         raise TypeError(f"the factors have the types {a.dtype} and {b.dtype}, expected bytes like their zero points")
     if b.constant and b.ndim == 2 and b.size and b_zero.constant and b_zero.ndim <= 1 and a_zero.is_scalar:
         return layers.integer_linear(a, a_zero, moves.swap_last(b), b_zero)
-    sums = layers.matmul(_centred(a, _by_row(a_zero), FLOAT64), _centred(b, b_zero, FLOAT64))
+    sums = layers.matmul(centred(a, _by_row(a_zero), FLOAT64), centred(b, b_zero, FLOAT64))
     return sums.cast(np.int64).cast(INT32)
 
 
 def _integer_conv(at: Site, x: Node, weight: Node, x_zero: Node | None = None, zero: Node | None = None) -> Node:
-    centred = _centred(weight, zero and moves.along(zero, 0, weight.ndim), FLOAT64)
-    return conv(at, _centred(x, x_zero and _scalar(x_zero), FLOAT64), centred).apply("rint").cast(INT32)
+    taps = centred(weight, zero and moves.along(zero, 0, weight.ndim), FLOAT64)
+    return conv(at, centred(x, x_zero and _scalar(x_zero), FLOAT64), taps).apply("rint").cast(INT32)
 
 
 def _q_linear_matmul(
     at: Site, a: Node, a_scale: Node, a_zero: Node, b: Node, b_scale: Node, b_zero: Node, scale: Node, zero: Node
 ) -> Node:
     factor = widened(_by_row(a_scale) * _scalar(b_scale) / _by_row(scale))
-    return _saturated(integer_product(at, a, b, a_zero, b_zero).cast(FLOAT32) * factor, _by_row(zero), zero.dtype)
+    return saturated(integer_product(at, a, b, a_zero, b_zero).cast(FLOAT32) * factor, _by_row(zero), zero.dtype)
 
 
 def _q_linear_conv(
@@ -90,7 +90,7 @@ def _q_linear_conv(
     sums = _integer_conv(at, x, w, x_zero, w_zero)
     sums = sums + moves.along(bias, 1, x.ndim) if bias else sums
     factor = _scalar(x_scale) * moves.along(w_scale, 1, x.ndim) / _scalar(scale)
-    return _saturated(sums.cast(FLOAT32) * factor, _scalar(zero), zero.dtype)
+    return saturated(sums.cast(FLOAT32) * factor, _scalar(zero), zero.dtype)
 
 
 OPERATORS: Table = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._graph import composites, moves
+from fastnorm._graph import composites, moves, ratios
 from fastnorm._graph.ir import FLOAT32, FLOAT64, INT64, Node, require
-from fastnorm._graph.sizes import is_static, normal_axis
+from fastnorm._graph.sizes import normal_axis
 from fastnorm.onnx._operators.site import Site, Table
 
 # From the result's positions, the scale, and the sizes before and after.
@@ -33,10 +33,7 @@ def _scaled_size(at: Site, size: int, scale: float) -> int:
     """As in float32. A scale with few binary digits makes that exact, and then the size stays symbolic."""
     if not 0 < scale < math.inf:
         raise ValueError(f"a scale is {scale}, expected a positive number")
-    top, bottom = float(scale).as_integer_ratio()
-    if not is_static(size) and top <= 256 and bottom <= 256:
-        return size * top // bottom
-    return at.number((at.graph.scalar(size, FLOAT32) * scale).cast(INT64))
+    return at.number(ratios.cast(at.graph.scalar(size, FLOAT32) * scale, INT64))
 
 
 def _along(at: Site, x: Node, axis: int, count: int, scale: Any) -> Node:

@@ -35,8 +35,8 @@ def _slice(at: Site, x: Node, *bounds: Node | None) -> Node:
     for start, end, axis, step in zip(
         starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
     ):
-        size = x.shape[normal_axis(axis, x.ndim)]
-        start = 0 if step < 0 and start < -size else start  # which Python takes for an empty slice
+        if step < 0 and start < 0 and max(start, -moves.ENDLESS) < -x.shape[normal_axis(axis, x.ndim)]:
+            start = 0  # Python would take it for an empty slice
         x = moves.cut(x, operator.index(axis), start, end, step)
     return x
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from fastnorm._graph import composites, layers, moves
-from fastnorm._graph.ir import Node, require
+from fastnorm._graph.ir import FLOAT32, Node, require
 from fastnorm.onnx._operators.axes import Axis, auto_padded, padded_to, spatial_axes
 from fastnorm.onnx._operators.site import Site, Table
 
@@ -66,7 +66,7 @@ def _transposed(
 
 
 def _pool_axes(at: Site, x: Node) -> list[Axis]:
-    kernel, auto_pad = at["kernel_shape"], at["auto_pad"]
+    kernel, auto_pad = at["kernel_shape"], at.get("auto_pad", "NOTSET")
     require(x.is_float and x.size and 1 <= len(kernel) == x.ndim - 2 <= 3, "only floats on 1 to 3 axes have kernels")
     require(auto_pad == "NOTSET" or not at.get("ceil_mode"), "it has both ceil_mode and auto_pad")
     axes = [auto_padded(axis, auto_pad) for axis in spatial_axes(x.shape[2:], kernel, at.step.attributes)]
@@ -92,7 +92,13 @@ def _pool(at: Site, x: Node, axes: Sequence[Axis], average: bool, counts_padding
     return y
 
 
-def _average_pool(at: Site, x: Node) -> Node:
+def _max_pool(at: Site, x: Node) -> Node:
+    """Floats hold a quantised file's bytes exactly."""
+    floats = x.cast(FLOAT32) if x.dtype.itemsize == 1 else x
+    return _pool(at, floats, _pool_axes(at, floats), False).cast(x.dtype)
+
+
+def average_pool(at: Site, x: Node) -> Node:
     axes, counts_padding = _pool_axes(at, x), bool(at.get("count_include_pad"))
     y = _pool(at, x, axes, True, counts_padding)
     if counts_padding or _kernels_can_pad(axes):
@@ -104,6 +110,6 @@ def _average_pool(at: Site, x: Node) -> Node:
 OPERATORS: Table = {
     "Conv": conv,
     "ConvTranspose": _conv_transpose,
-    "MaxPool": lambda at, x: _pool(at, x, _pool_axes(at, x), False),
-    "AveragePool": _average_pool,
+    "MaxPool": _max_pool,
+    "AveragePool": average_pool,
 }

@@ -48,6 +48,13 @@ class BlockWeight:
         """In float32, with the padding of the last block."""
         return self.layout.panels.to_floats(*self.arrays)
 
+    def codes(self) -> np.ndarray:
+        """As `pack_blocks` was given them."""
+        panels = self.layout.panels
+        size = panels.superblock * panels.format.parts[-1].bits // 8  # type: ignore[union-attr]
+        stored = panels.to_stored(*self.arrays).reshape(panels.features, panels.depth // panels.superblock, -1)
+        return stored[..., -size:].reshape(panels.features, -1)
+
 
 def pack_blocks(
     codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, bits: int, block: int, rounds_x: bool
