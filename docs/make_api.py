@@ -15,7 +15,7 @@ from fastnorm._ops.families import FAMILIES
 
 PAGE = Path(__file__).with_name("api.md")
 
-MODULES = {"reference": False, "torch": True, "onnx": False}  # whether to list its members
+MODULES = {"reference": False, "torch": True, "onnx": True}  # whether to list its members
 
 _INTRODUCTION = """\
 # API reference
@@ -70,7 +70,7 @@ def _public(name: str) -> Iterator[str]:
 def _exported(package: ast.Module, folder: Path) -> Iterator[ast.FunctionDef | ast.ClassDef]:
     """Yield the definitions that a package imports from its own files."""
     for line in package.body:
-        if isinstance(line, ast.ImportFrom):
+        if isinstance(line, ast.ImportFrom) and line.module.startswith("fastnorm."):
             names = {alias.name for alias in line.names}
             tree = ast.parse(
                 folder.joinpath(*line.module.split(".")[2:]).with_suffix(".py").read_text(encoding="utf-8")
@@ -92,6 +92,10 @@ def _module(name: str, with_members: bool) -> Iterator[str]:
             if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
                 yield _signature(node.name, f"({ast.unparse(part.args).removeprefix('self, ')})")
         yield from _docstring(ast.get_docstring(node))
+        for part in node.body if name == "onnx" and isinstance(node, ast.ClassDef) else ():
+            if isinstance(part, ast.FunctionDef) and not part.name.startswith("_"):
+                yield f"`{part.name}({', '.join(ast.unparse(part.args).split(', ')[1:])})`:"
+                yield from _docstring(ast.get_docstring(part))
 
 
 def _groups() -> dict[str, list[str]]:

@@ -46,6 +46,10 @@ def _model(title: str, *make: Any, precision: str = "float32", is_padded: bool =
     return Model(title, partial(_entry, partial(*make), is_padded), precisions, "onnxruntime", tolerance)
 
 
+PUBLISHED: dict[str, Callable[[], File]] = {
+    "minilm": partial(_minilm, "model", 1, 13, 13),
+    "piper": partial(_piper, 60),
+}
 MODELS = {
     "minilm-1x13": _model("MiniLM, 1 x 13 tokens", _minilm, "model", 1, 13, 13),
     "minilm-16x64": _model("MiniLM, 16 x 64 tokens", _minilm, "model", 16, 64, 64),

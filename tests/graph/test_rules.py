@@ -165,7 +165,7 @@ CASES = {
         ],
     ),
     "bias folded": (
-        ["x @ w + row", "x @ w - 2", f"{CONV} + channels"],
+        ["x @ w + row", "x @ w - 2", f"{CONV} + channels", "LayerNormalization(x, row) * (row / row) + row"],
         ["x @ w + column", "row - x @ w", "Relu(x @ w) + row", f"{CONV} + four", "(y := x @ w) + row, y"],
     ),
     "scale folded": (
@@ -182,12 +182,23 @@ CASES = {
     ),
     "product merged": (["x @ w1, Relu(x @ w2)"], ["x @ w1, z @ w2", "x @ w1, x @ fed"]),
     "activation fused": (
-        ["Relu(x @ w)", f"Clip({CONV} + image, 0, 6)", "LeakyRelu(x @ w)"],
-        ["Relu(x @ w + z)", "Max(x @ w, 0.1)", "Relu(y := x @ w), y", "Where(Less(y := x @ w, 0), z * 0.01, y)"],
+        ["Relu(x @ w)", f"Clip({CONV} + image, 0, 6)", "LeakyRelu(x @ w)", "Relu(Flatten(Transpose(x @ w)))"],
+        [
+            "Relu(x @ w + z)",
+            "Max(x @ w, 0.1)",
+            "Relu(y := x @ w), y",
+            "Relu(y := Transpose(x @ w)), y",
+            "Where(Less(y := x @ w, 0), z * 0.01, y)",
+        ],
     ),
     "residual fused": (
-        ["Relu(x @ w) + z", f"Relu({CONV} + image)", "x @ w + column"],
-        ["x @ w - z", "fed @ w + x", "(y := x @ w) + y"],
+        [
+            "Relu(x @ w) + z",
+            f"Relu({CONV} + image)",
+            "x @ w + column",
+            "Transpose(q @ Slice(w, [0, 0], [4, 4]), perm=[0, 3, 1, 2]) + k",
+        ],
+        ["x @ w - z", "Transpose(x @ w, perm=[0, 2, 1]) + row", "fed @ w + x", "(y := x @ w) + y"],
     ),
 }
 

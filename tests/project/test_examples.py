@@ -3,6 +3,7 @@
 import importlib
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import ml_dtypes
@@ -162,3 +163,16 @@ def test_dask_handles_more_than_a_worker_can_hold():
     printed = dict(line.removesuffix(" MiB").split(": ") for line in run.stdout.splitlines())
     assert int(printed["input"]) > int(printed["worker limit"])
     assert float(printed["largest error"]) < 1e-4
+
+
+def test_piper_writes_what_its_voice_says(load, tmp_path):
+    voice = load("onnx_text").session_of(
+        """g (int64[1, n] input, int64[1] input_lengths, float[3] scales) => (y) {
+            ids = Cast <to = 1> (input)  y = Div(ids, four) }""",
+        four=np.float32(4),
+    )
+    piper = load("examples.piper")
+    piper.write_wav(tmp_path / "speech.wav", piper.speak(voice, [1, 8]))
+    with wave.open(str(tmp_path / "speech.wav")) as file:
+        assert (file.getnchannels(), file.getframerate()) == (1, 22050)
+        assert np.frombuffer(file.readframes(9), "<i2").tolist() == [8192, 32767]

@@ -1,8 +1,9 @@
 """Activations and residuals, which a product, a convolution or a group norm applies while its values are in cache."""
 
-from fastnorm._graph import layers
+from fastnorm._graph import layers, moves
 from fastnorm._graph.ir import Node
 from fastnorm._graph.rules.patterns import ANY, Rule, Rules, op, var
+from fastnorm._graph.sizes import inverse
 from fastnorm._ops.common.epilogue import ACTIVATIONS
 from fastnorm._ops.norm.channel_forward import Activation
 
@@ -21,6 +22,25 @@ def _activated(layer: Node, name: str) -> Node | None:
     return None if is_too_late else layer.replace(activation=name)
 
 
+def _activated_before_views(y: Node) -> Node | None:
+    views, node = [], y.inputs[0]
+    while node.op in ("reshape", "transpose") and node.uses == 1:
+        views.append(node)
+        node = node.inputs[0]
+    result = _activated(node, y.op) if any(_layer.matches(node, {})) else None
+    for view in reversed(views):
+        result = result and view.replace([result])
+    return result
+
+
+def _with_turned_residual(turned: Node, layer: Node, residual: Node) -> Node | None:
+    """A product on channels-last pixels, as in ConvNeXt."""
+    if residual.ndim != layer.ndim:
+        return None
+    whole = _with_residual(layer, moves.transpose(residual, inverse(turned.attrs["order"])))
+    return whole and turned.replace([whole])
+
+
 def _activated_norm(norm: Node, name: str, *numbers: float) -> Node:
     return norm.replace(activation=Activation(ACTIVATIONS[name], numbers))
 
@@ -33,7 +53,8 @@ _slope = ANY.where(lambda node: node.constant and node.is_scalar).named("slope")
 
 EPILOGUES = Rules(
     Rule("residual fused", _layer + var("residual"), _with_residual),
-    Rule("activation fused", op(" ".join(ACTIVATIONS), _layer).named("y"), lambda layer, y: _activated(layer, y.op)),
+    Rule("residual fused", op("transpose", _layer).alone.named("turned") + var("residual"), _with_turned_residual),
+    Rule("activation fused", op(" ".join(ACTIVATIONS)).named("y"), _activated_before_views),
     Rule(
         "activation fused",
         op("where", _thrice < 0, _thrice * 0.01, _thrice),

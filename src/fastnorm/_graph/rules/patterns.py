@@ -139,7 +139,7 @@ class Rules:
             node = old if inputs == old.inputs else old.replace(inputs)
             while result := self._first_result(node, fired):
                 node = result
-            node.uses = uses[old] + (node.uses if node in counted else 0)
+            node.uses = uses[old] + (node.uses - inputs.count(node) if node in counted else 0)
             counted.add(node)
             new[old] = node
         return [new[output] for output in outputs]
