@@ -107,3 +107,15 @@ def test_the_option_quantize(rng, quantize, formats, tolerance):
     session = InferenceSession(model, quantize=quantize)
     assert_agree(session.run(None, feed), by_evaluator(model, feed), tolerance)
     assert {name for name in ("q4_0", "q8_0", "int8") if f"product on {name}: 1" in session.report()} == formats
+
+
+def test_the_quantised_embeddings_and_attention_of_a_bert(rng):
+    text = """g (int32[n, m] ids, int32[n, m] mask) => (float[] y) {
+        a, lengths = com.microsoft.QEmbedLayerNormalization(
+            ids, mask, table, table, table, gain, gain, mask, s, t, s, t, s, z, z, w, z, w)
+        codes, scale, zero = DynamicQuantizeLinear(a)
+        y = com.microsoft.QAttention <num_heads = 2> (codes, qkv, bias, scale, s, lengths, zero, z) }"""
+    shapes = {"table": (9, 16), "gain": 16, "qkv": (16, 48)}
+    constants = {name: rng.integers(0, 128, shape, np.uint8) for name, shape in shapes.items()}
+    model = model_of(text, **constants, bias=normal(rng, 48), s=f32(0.005), t=f32(0.01), z=np.uint8(60), w=np.uint8(3))
+    check(model, {"ids": rng.integers(0, 9, (2, 5), np.int32), "mask": np.int32([[1] * 5, [1, 1, 1, 0, 0]])}, 1e-2)

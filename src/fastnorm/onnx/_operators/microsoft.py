@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fastnorm._graph.ir import FLOAT32, FLOAT64, INT32, Node, require
 from fastnorm.onnx._operators.layers import trailing_norm
 from fastnorm.onnx._operators.quantized import OPERATORS as QUANTIZED
 from fastnorm.onnx._operators.quantized import integer_product
+from fastnorm.onnx._operators.requantized import as_floats
 from fastnorm.onnx._operators.site import Site, Table
 
 _Optional = Node | None
@@ -45,17 +47,26 @@ def _embed_norm(
     bias: Node,
     mask: _Optional = None,
     positions: _Optional = None,
+    floats: Callable[[int, Node], Node] = lambda index, x: x,
 ) -> tuple[Node, ...]:
-    total = moves.take(words, ids, 0, wraps=False) + moves.take(
-        places, positions or moves.positions(ids, 1), 0, wraps=False
+    """`floats` is given each of the five parameters with its index, and of a table only the rows that are read."""
+    reads = (words, ids), (places, positions or moves.positions(ids, 1)), (kinds, segments)
+    first, *others = (
+        floats(index, moves.take(table, rows, 0, wraps=False))
+        for index, (table, rows) in enumerate(reads)
+        if table and rows
     )
-    total = total + moves.take(kinds, segments, 0, wraps=False) if kinds and segments else total
-    lengths = (
-        layers.reduce(mask.apply("eq", 1).cast(INT32), "add", [1], False)
-        if mask
-        else moves.full(at.graph, ids.shape[:1], 0, INT32)
+    total, seen = sum(others, first), mask.apply("eq", 1) if mask else moves.full(at.graph, ids.shape, 0, INT32)
+    return (
+        _norm(at, total, floats(3, weight), floats(4, bias)),
+        layers.reduce(seen.cast(INT32), "add", [1], False),
+        total,
     )
-    return _norm(at, total, weight, bias), lengths, total
+
+
+def _q_embed_norm(at: Site, *given: Any) -> tuple[Node, ...]:
+    """After the mask come five scales, and five zero points."""
+    return _embed_norm(at, *given[:8], floats=lambda index, x: as_floats(x, given[8 + index], given[13 + index]))  # type: ignore[misc]
 
 
 def _heads(x: Node, count: int) -> Node:
@@ -204,6 +215,7 @@ _FUSED: Table = {
     "SkipLayerNormalization": _skip_norm(centred=True),
     "SkipSimplifiedLayerNormalization": _skip_norm(centred=False),
     "EmbedLayerNormalization": _embed_norm,
+    "QEmbedLayerNormalization": _q_embed_norm,
     "Attention": _attention,
     "QAttention": _q_attention,
     "MultiHeadAttention": _multi_head_attention,

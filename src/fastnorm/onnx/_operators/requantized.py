@@ -18,28 +18,30 @@ def _rounded(y: Node, scale: Node, zero: _Optional, dtype: np.dtype) -> Node:
     return saturated(y / moves.reshape(scale, ()), zero and moves.reshape(zero, ()), dtype)
 
 
-def _floats(x: Node, scale: Node, zero: _Optional) -> Node:
+def as_floats(x: Node, scale: Node, zero: _Optional) -> Node:
     return centred(x, zero and moves.reshape(zero, ()), FLOAT32) * moves.reshape(scale, ())
 
 
 def _unary(function: Callable[[Site, Node], Node]) -> Callable[..., Node]:
     def translate(at: Site, x: Node, x_scale: Node, x_zero: _Optional, scale: Node, zero: _Optional = None) -> Node:
         require(not at.get("channels_last"), "its channels are last")
-        return _rounded(function(at, _floats(x, x_scale, x_zero)), scale, zero, x.dtype)
+        return _rounded(function(at, as_floats(x, x_scale, x_zero)), scale, zero, x.dtype)
 
     return translate
 
 
 def _binary(name: str) -> Callable[..., Node]:
     def translate(at: Site, *given: Node) -> Node:
-        y = _floats(*given[:3]).apply(name, _floats(*given[3:6]))
+        y = as_floats(*given[:3]).apply(name, as_floats(*given[3:6]))
         return _rounded(y, given[6], (*given, None)[7], given[0].dtype)
 
     return translate
 
 
 def _concat(at: Site, scale: Node, zero: Node, *given: Node) -> Node:
-    parts = [_rounded(_floats(*given[first : first + 3]), scale, zero, zero.dtype) for first in range(0, len(given), 3)]
+    parts = [
+        _rounded(as_floats(*given[first : first + 3]), scale, zero, zero.dtype) for first in range(0, len(given), 3)
+    ]
     return moves.concat(parts, at["axis"])
 
 
