@@ -62,11 +62,6 @@ def is_channels_last(x: Tensor) -> bool:
     return bool(strides[0] > 1 and strides[-2] >= strides[-1] >= x.shape[1])
 
 
-def made_contiguous(x: Tensor) -> Tensor:
-    """Flattening resets the strides of axes of size 1, from which later operations would take their layout."""
-    return x.contiguous().view(-1).view(x.shape)
-
-
 def new_image(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     layout = CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)

@@ -40,12 +40,9 @@ def can_be_packed(values: Tensor) -> bool:
     return is_readable and torch.empty_like(values, device="meta").stride() == values.stride()  # it is dense
 
 
-def multiply(
-    x: Tensor, weight: fastnorm.PackedWeight, bias: Any, activation: str | None = None, residual: Any = None
-) -> Tensor:
-    rows, bias, addend = arrays.of(x, bias, residual)
-    shape = (*rows.shape[:-1], weight.shape[0])
-    return infer(shape, x.dtype, fastnorm.linear, rows, weight, bias, activation=activation, residual=addend)
+def multiply(x: Tensor, weight: fastnorm.PackedWeight, bias: Any) -> Tensor:
+    rows, bias = arrays.of(x, bias)
+    return infer((*rows.shape[:-1], weight.shape[0]), x.dtype, fastnorm.linear, rows, weight, bias)
 
 
 class _TracedStore:

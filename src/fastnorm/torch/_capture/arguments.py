@@ -1,5 +1,6 @@
 """A call's arguments, taken apart, and the way to build its result and repeat its changes to them."""
 
+import abc
 import collections
 import enum
 import functools
@@ -14,7 +15,7 @@ from fastnorm._graph.ir import RefusalError, require
 from fastnorm.torch._capture.provenance import is_library
 from fastnorm.torch._capture.sizes import Int
 
-_ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, type(...), type}
+_ATOMS = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, type(...), type, abc.ABCMeta}
 _DEEPEST = 12
 _IS_HEAP_TYPE = 1 << 9
 _CACHES = "transformers.cache_utils"  # whose counters and tensors grow from call to call

@@ -20,6 +20,7 @@ from fastnorm.torch._capture.weights import Constants
 _MOST_KINDS = 32  # of calls, beyond which the oldest is forgotten
 _MOST_RECORDINGS = 24  # at once. Each later one has to be earned:
 _CALLS_PER_RECORDING = 100
+_CALLS_PER_LOOK = 16  # for a block that has only failed
 _TOLERANCE, _COARSE_TOLERANCE = 2e-3, 0.2  # of the first results; the second for 16-bit floats and quantised weights
 _arenas = weakref.WeakValueDictionary[None, Arena]()  # all blocks share one while any lives
 
@@ -35,6 +36,10 @@ class Patience:
     def is_due(self) -> bool:
         self._calls_to_wait -= 1
         return self._calls_to_wait < 0
+
+    def rests(self) -> bool:
+        """Whether this call may pass without even a look at its arguments, which might be of another kind."""
+        return self._calls_to_wait > 2 and self._calls_to_wait % _CALLS_PER_LOOK > 0 and not self.is_due()
 
     def fail(self, reason: str) -> None:
         self.reason, self._failures = reason, self._failures + 1
@@ -71,6 +76,7 @@ class Recorded:
         self._arena = _arenas.setdefault(None, Arena())
         self.reason = ""  # why the latest call ran as Python, if it did
         self.latest: Recording | None = None
+        self._latest_patience = Patience()
 
     def objection(self) -> str:
         """Why no call can be recorded, as far as that shows without making one."""
@@ -84,6 +90,8 @@ class Recorded:
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], otherwise: Any = None
     ) -> Any:
         otherwise, wants_gradients = otherwise or function, torch.is_grad_enabled()
+        if self.latest is None and self._latest_patience.rests():
+            return otherwise(*args, **kwargs)
         try:
             arguments = Arguments(args, kwargs, self._is_graph)
             require(
@@ -99,10 +107,12 @@ class Recorded:
             computed = recording.compute(arguments)
             if computed is STALE:
                 self._kinds, self._constants = {key: (kind := _Kind())}, Constants(self._constants.frozen)
+                self.latest = None
                 break
             if computed is not MISS:
                 self.reason, self.latest = "", recording
                 return recording.finish(arguments, computed)
+        self._latest_patience = kind.patience
         if self._credit < _CALLS_PER_RECORDING or not kind.patience.is_due():
             self.reason = kind.patience.reason or "its calls keep taking new paths"
             return otherwise(*args, **kwargs)

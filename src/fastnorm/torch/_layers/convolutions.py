@@ -59,9 +59,9 @@ class Geometry(NamedTuple):
             raise ValueError(f"input has shape {tuple(x)}, expected room for a weight of shape {tuple(weight)}")
         return *x[: -rank - 1], weight[1] * self.groups if self.output_padding else weight[0], *sizes
 
-    def forward(self, x: Any, weight: Any, bias: Any, **keywords: Any) -> None:
+    def forward(self, x: Any, weight: Any, bias: Any, out: Any) -> None:
         transposed, rank = self.kind
-        _FORWARD[transposed][rank](x, weight, bias, **self.keywords(), **keywords)
+        _FORWARD[transposed][rank](x, weight, bias, **self.keywords(), out=out)
 
     def in_pytorch(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         (transposed, rank), keywords = self.kind, self.keywords()
@@ -120,27 +120,20 @@ class _Convolution(Operator):
 _convolution = _Convolution("convolution")
 
 
-def packed_convolution(
-    x: Tensor,
-    weight: fastnorm.PackedFilter,
-    bias: Any,
-    geometry: Geometry,
-    channels_last: bool,
-    activation: str | None = None,
-    residual: Any = None,
-) -> Tensor:
-    y = new_image(x, geometry.result_shape(x.shape, weight.shape), channels_last)
-    source, bias, addend, out = arrays.of(x, bias, residual, y)
-    on_torch_threads(geometry.forward, source, weight, bias, activation=activation, residual=addend, out=out)
+def _packed_convolution(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Tensor:
+    require(is_inference(x, weight, bias))
+    packed = filter_of(x, weight, bias).packed()
+    geometry = geometry_of(packed.shape[2:], *options)
+    y = new_image(x, geometry.result_shape(x.shape, packed.shape), is_channels_last(x) or is_channels_last(weight))
+    source, bias, out = arrays.of(x, bias, y)
+    on_torch_threads(geometry.forward, source, packed, bias, out=out)
     return y
 
 
 def _convolve(rank: int, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
     require(weight.dim() == rank + 2 and x.dim() in (rank + 1, rank + 2))
     if type(weight) is PackedTensor:
-        require(is_inference(x, weight, bias))
-        packed, channels_last = filter_of(x, weight, bias).packed(), is_channels_last(x) or is_channels_last(weight)
-        return packed_convolution(x, packed, bias, geometry_of(packed.shape[2:], *options), channels_last)
+        return _packed_convolution(x, weight, bias, *options)
     x, weight, bias = factors(x, weight, bias)
     require(x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype))
     return _convolution(x, weight, bias, *geometry_of(weight.shape[2:], *options))[0]

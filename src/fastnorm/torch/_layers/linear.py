@@ -36,20 +36,17 @@ class _Linear(Operator):
 _linear = _Linear("linear")
 
 
-def packed_linear(
-    x: Tensor, weight: Tensor, bias: Any, activation: str | None = None, residual: Any = None, transposed: bool = False
-) -> Tensor:
+def _packed_linear(x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     """Inference on a packed weight, which goes round PyTorch's dispatcher."""
-    require(is_inference(x, weight, bias, residual))
-    require(residual is None or getattr(residual, "dtype", None) is x.dtype)
-    return multiply(x, matrix_of(x, weight, bias, transposed).packed(), bias, activation, residual)
+    require(is_inference(x, weight, bias))
+    return multiply(x, matrix_of(x, weight, bias).packed(), bias)
 
 
 @mirrors(F.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute ``input @ weight.T + bias``, as ``torch.nn.functional.linear`` does."""
     if type(weight) is PackedTensor:
-        return packed_linear(input, weight, bias)
+        return _packed_linear(input, weight, bias)
     input, weight, bias = factors(input, weight, bias)
     require(weight.dim() == 2 and weight.dtype == input.dtype)
     require(bias is None or (bias.dim() == 1 and bias.shape[0] == weight.shape[0] and bias.dtype == input.dtype))
@@ -63,7 +60,7 @@ class Linear(Layer, nn.Linear):
         weight, bias = weight_and_bias(self)
         if type(weight) is PackedTensor:
             try:
-                return packed_linear(input, weight, bias)
+                return _packed_linear(input, weight, bias)
             except REFUSALS:
                 return linear(input, traceable(weight), bias)
         return (F.linear if is_small(input, Smallest.LINEAR, self.out_features) else linear)(input, weight, bias)

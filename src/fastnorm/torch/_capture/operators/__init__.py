@@ -33,7 +33,7 @@ COPIES_OR_VIEWS = {"to", *" ".join(shapes.COPIES_OR_VIEWS).split()}  # which, de
 EFFECTS: Table = {
     **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), lambda x, p, train: train and p),
     **dict.fromkeys(recurrent.STACKS, lambda *given: given[-4] and given[-3]),  # dropout, in training
-    "batch_norm": lambda x, weight, bias, mean, var, training, *_: training,
+    "batch_norm": lambda x, weight, bias, mean, var, training, *_: training and mean is not None,
     "instance_norm": lambda x, weight, bias, mean, var, own, *_: own and mean is not None,
     "scaled_dot_product_attention": lambda *given, dropout_p=0, **_: given[4] if len(given) > 4 else dropout_p,
 }

@@ -58,7 +58,10 @@ def _rms_norm(at: Call, x: Node, shape: Any, weight: Node | None = None, eps: fl
 def _batch_norm(
     at: Call, x: Node, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float, *_: Any
 ) -> Node:
-    return composites.batch_norm(x, weight, bias, mean, var, eps)
+    if not training:
+        return composites.batch_norm(x, weight, bias, mean, var, eps)
+    y = moves.move_axis(layers.norm(moves.move_axis(x, 1, 0), range(1, x.ndim), eps, centred=True), 0, 1)
+    return composites.affine(y, *(each and moves.along(each, 1, x.ndim) for each in (weight, bias)))
 
 
 def _instance_norm(

@@ -64,6 +64,11 @@ def _vector_norm(at: Call, x: Node, ord: Any = 2, dim: Any = None, keepdim: bool
     return total.apply("sqrt") if ord == 2 else total
 
 
+def _norm(at: Call, x: Node, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Node:
+    require(ord is None or (x.ndim if dim is None else len(listed([dim]))) == 1, "it is a norm of matrices")
+    return _vector_norm(at, x, 2 if ord is None else ord, dim, keepdim)
+
+
 def _arg(largest: bool) -> Callable[..., Node]:
     def translate(at: Call, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
         x, axis = (moves.view_as(x, [x.size]), 0) if dim is None else (x, dim)
@@ -118,6 +123,7 @@ OPERATORS: Table = {
     "var": _variance,
     "std": lambda *args, **kwargs: _variance(*args, **kwargs).apply("sqrt"),
     "linalg_vector_norm": _vector_norm,
+    "linalg_norm": _norm,
     "max": _extreme("max"),
     "min": _extreme("min"),
     "argmax": _arg(largest=True),

@@ -170,6 +170,8 @@ VIEWS: Table = {
     "tensor_split": _tensor_split,
     "chunk": lambda at, x, chunks, dim=0: _split(at, x, (x.shape[dim] + chunks - 1) // chunks, dim),
     "unbind": lambda at, x, dim=0: [moves.select(x, dim, index) for index in range(x.shape[dim])],
+    "atleast_1d": lambda at, x: moves.with_rank(x, max(x.ndim, 1)),
+    "atleast_2d": lambda at, x: moves.with_rank(x, max(x.ndim, 2)),
     "detach data": lambda at, x: x,
 }
 COPIES_OR_VIEWS: Table = {
