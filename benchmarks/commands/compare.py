@@ -13,12 +13,23 @@ from pathlib import Path
 
 from ..harness import report
 from ..harness.workloads import FAMILIES
-from ..tables import headlines, kernels, numpy_models, onnx_models, program_scaling, scaling, start_up, torch_models
+from ..tables import (
+    headlines,
+    kernels,
+    numpy_models,
+    onnx_models,
+    padding,
+    program_scaling,
+    scaling,
+    start_up,
+    torch_models,
+)
 from ..tables.settings import Settings
 
 TABLES: dict[str, Callable[[Settings], str]] = {
     "torch-models": torch_models.tabulate,
     "onnx-models": onnx_models.tabulate,
+    "padding": padding.tabulate,
     "numpy-models": numpy_models.tabulate,
     **{family: partial(kernels.tabulate, family) for family in FAMILIES},
     "scaling": scaling.tabulate,
