@@ -9,30 +9,26 @@ from ..harness.plot import draw_leads
 from ..harness.workloads import FAMILIES
 
 _METHOD = "Each library's best round counts. A lead is the peer's time over ours, and a loss is in bold."
-# For each table of models: what it shows, and the columns that the README leaves out.
-_MODELS = {
-    "torch-models": (
-        "PyTorch models in float32, with `fastnorm.torch.optimize`, or `convert` for training,",
-        {"Error"},
-    ),
-    "numpy-models": (
-        "Models written in NumPy with fastnorm, each time with the format of its weights,",
-        {"Other peers", "Our error", "Fastest peer's error"},
-    ),
-}
+_WAYS_IN = {"torch-models": "PyTorch", "onnx-models": "ONNX"}
+_NOT_PEERS = "Model", "fastnorm", "Lead", "Lead over eager", "Over the fastest", "Error"
+_SECONDS = {"µs": 1e-6, "ms": 1e-3, "s": 1.0}
 
 
 def _machines(text: str) -> str:
     return " and on ".join(report.machines(text))
 
 
+def _beside_the_fastest(way_in: str, row: dict[str, str]) -> list[str]:
+    times = {peer: cell.split() for peer, cell in row.items() if peer not in _NOT_PEERS and cell != report.ABSENT}
+    peer = min(times, key=lambda each: float(times[each][0]) * _SECONDS[times[each][1]])
+    return [row["Model"], way_in, row["fastnorm"], f"{peer}: {row[peer]}", row.get("Lead") or row["Over the fastest"]]
+
+
 def _copy_models(page: Path, readme: Path) -> None:
-    for section, (subject, left_out) in _MODELS.items():
-        text = report.published(page, section)
-        if rows := report.read_table(text):
-            header = [heading for heading in rows[0] if heading not in left_out]
-            table = report.table(header, ([row[heading] for heading in header] for row in rows))
-            report.publish(readme, section, f"{subject} on {_machines(text)}.\n{_METHOD}\n\n{table}")
+    texts = {way_in: report.published(page, section) for section, way_in in _WAYS_IN.items()}
+    rows = [_beside_the_fastest(way_in, row) for way_in, text in texts.items() for row in report.read_table(text)]
+    table = report.table(["Model", "Way in", "fastnorm", "Fastest peer", "Lead"], rows)
+    report.publish(readme, "models", f"Whole models on {_machines(''.join(texts.values()))}.\n{_METHOD}\n\n{table}")
 
 
 def _summary_row(family: str, leads: list[float]) -> list[str]:
@@ -52,9 +48,9 @@ def _summarise_kernels(page: Path, readme: Path) -> None:
     header = ["Family", "Lead (geometric mean)", "Worst", "Best", "Rows lost"]
     table = report.table(header, map(_summary_row, leads, leads.values()))
     caption = f"Single operations on {machines}, each beside the fastest peer that runs it\n({peers})."
-    for target in (page, readme):
+    for target, parts in (page, [caption, table]), (readme, [caption]):
         image = f"![Lead over the fastest peer, by family]({plot.relative_to(target.parent).as_posix()})"
-        report.publish(target, "kernels", f"{caption}\n\n{table}\n\n{image}")
+        report.publish(target, "kernels", "\n\n".join([*parts, image]))
 
 
 def refresh(page: Path, readme: Path) -> None:

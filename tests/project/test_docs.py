@@ -43,7 +43,9 @@ def test_api_reference_is_current():
     assert read("docs/api.md") == render(), "run `python docs/make_api.py`"
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [*PAGES, "benchmarks/README.md", *(str(p.relative_to(ROOT)) for p in sorted(ROOT.glob("src/**/*.md")))]
+)
 def test_relative_links_resolve(page):
     for link in links(page):
         path, _, anchor = link.partition("#")
@@ -63,9 +65,12 @@ def test_readme_has_the_test_command_that_ci_runs():
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_snippet_runs(name):
-    for extra in re.findall(r"^import fastnorm\.(torch|onnx)$", SNIPPETS[name], re.MULTILINE):
+def test_snippet_runs(name, tmp_path, monkeypatch):
+    for extra in re.findall(r"^import fastnorm\.(torch|onnx)\b", SNIPPETS[name], re.MULTILINE):
         pytest.importorskip(extra)
+    monkeypatch.chdir(tmp_path)
+    if '"model.onnx"' in SNIPPETS[name]:
+        runpy.run_path(str(ROOT / "tests/project/write_model.py"), run_name="__main__")
     exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "snippet"})
 
 
