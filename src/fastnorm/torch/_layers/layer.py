@@ -124,11 +124,12 @@ def has_own_class_forward(module: nn.Module) -> bool:
 def at_its_size(theirs: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's function for a small input, and ours for a large one."""
     ours = MIRRORS[theirs]
-    limits = (limit for name, limit in vars(Smallest).items() if name.lower().removesuffix("olution") in ours.__name__)
-    smallest = next(limits, Smallest.ACTIVATION)
+    family = next(
+        (name for name in vars(Smallest) if name.lower().removesuffix("olution") in ours.__name__), "ACTIVATION"
+    )
 
     def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        uses = len(args[0]) if args and smallest in (Smallest.LINEAR, Smallest.CONVOLUTION) else 1
+        smallest, uses = getattr(Smallest, family), len(args[0]) if args and family in ("LINEAR", "CONVOLUTION") else 1
         is_theirs = is_small(x, smallest, uses) if uses > 1 else is_small_and_tame(x, smallest, *args)
         return (theirs if is_theirs else ours)(x, *args, **kwargs)
 
