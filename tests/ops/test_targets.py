@@ -23,6 +23,7 @@ from fastnorm._simd.shuffle import fold
 from fastnorm._simd.value import F32, I64, Value, Var, builder, constant, fma, tracing
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+BF16_CPU = "znver4" if binding.llvm_version_info >= (16,) else "cooperlake"  # LLVM aborts on a name that it lacks
 # The target, LLVM's names for it, a multiplication of whole registers, and its float16 conversion.
 MACHINES = {
     "AVX2": (target.AVX2, X86, "haswell", r"v(fmadd\d+|mul)ps\s.*%ymm", r"vcvtph2ps\s.*%ymm"),
@@ -125,7 +126,7 @@ def test_a_masked_load_keeps_its_mask_before_an_operation_with_the_same_mask():
             total += span.keep(fma(data[span], scale, shift))
         data[0] = fold(total)
         builder().ret_void()
-    loads = re.findall(r"vmovups\s.*\), %zmm.*", compile_for(str(module), X86, "znver4"))
+    loads = re.findall(r"vmovups\s.*\), %zmm.*", compile_for(str(module), X86, BF16_CPU))
     assert loads
     assert [load for load in loads if "{%k" not in load] == []
 
@@ -134,7 +135,7 @@ def test_bfloat16_products_use_the_dot_instruction(assembly):
     def call():
         fn.matmul(ones(20, 20, dtype=bfloat16), ones(20, 20, dtype=bfloat16))
 
-    assert re.search(r"vdpbf16ps\s.*%zmm", assembly("multiply_blocks", call, target.AVX512_BF16, X86, "znver4"))
+    assert re.search(r"vdpbf16ps\s.*%zmm", assembly("multiply_blocks", call, target.AVX512_BF16, X86, BF16_CPU))
 
 
 @pytest.mark.parametrize(
