@@ -54,7 +54,7 @@ def _is_moderate(factor: Node) -> bool:
     """So that no weight overflows or vanishes by it, and no sum of infinities becomes NaN."""
     if not factor.constant:
         return False
-    sizes = np.abs(factor.constant.array().astype(np.float64))
+    sizes = np.abs(factor.constant.array().astype(np.float64).astype(np.float64))
     return bool(((sizes == 0) | ((sizes > 1e-12) & (sizes < 1e12))).all())
 
 
