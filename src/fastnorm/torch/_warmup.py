@@ -77,6 +77,8 @@ def warmup(model: nn.Module, /, *inputs: Any, **keywords: Any) -> None:
 
     Examples
     --------
+    >>> import torch
+    >>> import fastnorm.torch
     >>> model = fastnorm.torch.optimize(torch.nn.LayerNorm(4))
     >>> fastnorm.torch.warmup(model, torch.ones(3, 4))
     """
