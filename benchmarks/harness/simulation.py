@@ -14,10 +14,11 @@ import numpy as np
 
 import fastnorm
 from fastnorm._graph.executable import Executable
-from fastnorm._plan import plan, recipes
+from fastnorm._plan import recipes
+from fastnorm._plan.plan import Plan
 from fastnorm._plan.size import value_of
 from fastnorm._runtime import machine
-from fastnorm._runtime.board import Launch
+from fastnorm._runtime.board import JOB, Launch
 from fastnorm._runtime.threads import Team
 
 from .timing import Call
@@ -75,17 +76,22 @@ class _TimedLaunch:
 def timed_launches(call: Call, threads: int, repeats: int = 5) -> list[_TimedLaunch]:
     """Make the call as planned for this team, but on the calling thread."""
 
-    def intercept(*words: Any) -> Launch:
-        launch = Launch(*map(value_of, words))
-        launches.append(_TimedLaunch(launch))
-        return launch._replace(kernel=launches[-1].address, threads=1)
+    def intercept(self: Plan, *arguments: Any) -> list[int]:
+        words = assemble(self, *arguments)
+        at = len(words) - sum(map(len, self._launches))
+        while at < len(words):
+            launches.append(_TimedLaunch(launch := Launch(*map(value_of, words[at : at + JOB]))))
+            words[at : at + JOB] = launch._replace(kernel=launches[-1].address, threads=1)
+            at += launch.words
+        return words
 
     launches: list[_TimedLaunch] = []
+    assemble = Plan.assemble
     team, program = Team(threads), Executable.program  # a graph keeps the programs of a new team apart
     for_graphs = mock.patch.object(Executable, "program", lambda self, description, _: program(self, description, team))
     recipes.forget()
     try:
-        with fastnorm.num_threads(threads), mock.patch.object(plan, "Launch", intercept), for_graphs:
+        with fastnorm.num_threads(threads), mock.patch.object(Plan, "assemble", intercept), for_graphs:
             for _ in range(repeats):
                 call()
     finally:
