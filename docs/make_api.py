@@ -26,6 +26,11 @@ The [rules for every function](rules.md) cover types, layouts, `out=` and errors
 `import numpy as np` and `import fastnorm as fn`."""
 
 
+def _alphabetical(name: str) -> tuple[str, str]:
+    """Ignore case except in a tie, which a set would otherwise settle by hash."""
+    return name.lower(), name
+
+
 def _prose(text: str) -> str:
     return text.strip().replace("``", "`")
 
@@ -86,7 +91,7 @@ def _module(name: str, with_members: bool) -> Iterator[str]:
     tree = ast.parse(path.read_text(encoding="utf-8"))
     yield f"## fastnorm.{name}"
     yield from _docstring(ast.get_docstring(tree))
-    for node in sorted(_exported(tree, path.parent), key=lambda node: node.name.lower()) if with_members else ():
+    for node in sorted(_exported(tree, path.parent), key=lambda node: _alphabetical(node.name)) if with_members else ():
         yield f"### fastnorm.{name}.{node.name}"
         for part in node.body if isinstance(node, ast.ClassDef) else [node]:
             if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
@@ -106,7 +111,7 @@ def _groups() -> dict[str, list[str]]:
             folder = node.module.removeprefix("fastnorm._ops.").partition(".")[0]
             names = {alias.asname or alias.name for alias in node.names}
             groups[FAMILIES.get(folder, "Runtime")] += names & set(fastnorm.__all__)
-    return {title: sorted(names, key=str.lower) for title, names in groups.items()}
+    return {title: sorted(names, key=_alphabetical) for title, names in groups.items()}
 
 
 def render() -> str:
