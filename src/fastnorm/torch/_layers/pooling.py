@@ -79,6 +79,20 @@ def _windows(rank: int, x: Tensor, size: Sizes, stride: Sizes | None, padding: S
     return size, size if stride in (None, (), []) else for_each_axis("stride", stride or 0, rank, 1), padding
 
 
+def _take_maxima(
+    rank: int,
+    x: Tensor,
+    size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Tensor:
+    require(not return_indices and max(for_each_axis("dilation", dilation, rank, 1)) == 1)
+    return _max_pool(x, *_windows(rank, x, size, stride, padding), ceil_mode)[0]
+
+
 def _max_pool_layer(layer: Any, x: Tensor, theirs: Any, ours: Any) -> Any:
     options = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
     if not layer.return_indices and is_small_and_tame(x, Smallest.POOL):
@@ -97,8 +111,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Tensor:
     """Take each window's maximum, as ``torch.nn.functional.max_pool1d`` does."""
-    require(not return_indices and max(for_each_axis("dilation", dilation, 1, 1)) == 1)
-    return _max_pool(input, *_windows(1, input, kernel_size, stride, padding), ceil_mode)[0]
+    return _take_maxima(1, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 @mirrors(F.max_pool2d)
@@ -112,8 +125,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Tensor:
     """Take each window's maximum, as ``torch.nn.functional.max_pool2d`` does."""
-    require(not return_indices and max(for_each_axis("dilation", dilation, 2, 1)) == 1)
-    return _max_pool(input, *_windows(2, input, kernel_size, stride, padding), ceil_mode)[0]
+    return _take_maxima(2, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 @mirrors(F.max_pool3d)
@@ -127,8 +139,7 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Tensor:
     """Take each window's maximum, as ``torch.nn.functional.max_pool3d`` does."""
-    require(not return_indices and max(for_each_axis("dilation", dilation, 3, 1)) == 1)
-    return _max_pool(input, *_windows(3, input, kernel_size, stride, padding), ceil_mode)[0]
+    return _take_maxima(3, input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
 @mirrors(F.avg_pool1d)
