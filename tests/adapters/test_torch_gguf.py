@@ -171,6 +171,7 @@ def test_each_type_keeps_its_values_and_its_size(rng, tmp_path):
         (name,) = (each for each in plain if f"{role}." in each)
         tensors[name] = gguf.quantize(plain[name], Type[kind]), Type[kind]
     fast = pickle.loads(pickle.dumps(ft.load_gguf(str(write(tmp_path / "model.gguf", model, tensors=tensors)))))
+    pytest.importorskip("accelerate")  # which transformers needs to read the file itself
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", dtype=torch.float32)
     assert_close(fast.state_dict(), theirs.state_dict(), rtol=1e-6, atol=1e-7)
     quantized = {name: format for name, format in formats(fast).items() if format}
