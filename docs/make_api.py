@@ -17,6 +17,8 @@ PAGE = Path(__file__).with_name("api.md")
 
 MODULES = {"reference": False, "torch": True, "onnx": True}  # whether to list its members
 
+_LISTS = "Parameters", "Returns", "Raises", "Attributes"  # the sections that have entries
+
 _INTRODUCTION = """\
 # API reference
 
@@ -53,7 +55,12 @@ def _docstring(text: str | None) -> Iterator[str]:
             yield "```pycon\n" + re.sub(r" *# doctest:.*", "", body.strip()) + "\n```"
         else:
             yield f"**{title}**"
-            yield "\n".join(_entries(body)) if title in ("Parameters", "Returns", "Attributes") else _prose(body)
+            yield "\n".join(_entries(body)) if title in _LISTS else _prose(body)
+
+
+def _heading(name: str, is_class: bool) -> str:
+    """An anchor ignores case, which is all that tells `Profile` from `profile`."""
+    return f"class {name}" if is_class else name
 
 
 def _signature(name: str, parameters: object) -> str:
@@ -62,14 +69,15 @@ def _signature(name: str, parameters: object) -> str:
 
 def _public(name: str) -> Iterator[str]:
     thing = getattr(fastnorm, name)
-    yield f"### {name}"
+    yield f"### {_heading(name, inspect.isclass(thing))}"
     if not inspect.isclass(thing):
         parameters = inspect.signature(thing).parameters.values()
         yield _signature(name, inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
     yield from _docstring(inspect.getdoc(thing))
     for member, method in vars(thing).items():
         if inspect.isfunction(method) and not member.startswith("_"):
-            yield f"`{member}()`: {_prose(inspect.getdoc(method) or '')}"
+            yield f"`{member}({', '.join(list(inspect.signature(method).parameters)[1:])})`:"
+            yield from _docstring(inspect.getdoc(method))
 
 
 def _exported(package: ast.Module, folder: Path) -> Iterator[ast.FunctionDef | ast.ClassDef]:
@@ -92,7 +100,7 @@ def _module(name: str, with_members: bool) -> Iterator[str]:
     yield f"## fastnorm.{name}"
     yield from _docstring(ast.get_docstring(tree))
     for node in sorted(_exported(tree, path.parent), key=lambda node: _alphabetical(node.name)) if with_members else ():
-        yield f"### fastnorm.{name}.{node.name}"
+        yield "### " + _heading(f"fastnorm.{name}.{node.name}", isinstance(node, ast.ClassDef))
         for part in node.body if isinstance(node, ast.ClassDef) else [node]:
             if isinstance(part, ast.FunctionDef) and part.name in (node.name, "__init__"):
                 yield _signature(node.name, f"({ast.unparse(part.args).removeprefix('self, ')})")
@@ -132,8 +140,8 @@ def render() -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _anchor(heading: str) -> str:
-    return heading.lower().replace(".", "")
+def _anchor(name: str) -> str:
+    return _heading(name, inspect.isclass(vars(fastnorm).get(name))).lower().replace(".", "").replace(" ", "-")
 
 
 if __name__ == "__main__":
