@@ -10,6 +10,7 @@ from fastnorm._runtime import cache
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+API = "docs/api.md"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -27,20 +28,15 @@ def links(page):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.+)$", FENCED.sub("", read(page)), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-SNIPPETS = {
-    f"{page}-{number}": block
-    for page in PAGES
-    if page != "docs/architecture.md"  # whose blocks make one script
-    for number, block in enumerate(code(page, "python"), 1)
-}
+SNIPPETS = {f"{page}-{number}": block for page in PAGES for number, block in enumerate(code(page, "python"), 1)}
 
 
 def test_api_reference_is_current():
     render = runpy.run_path(str(ROOT / "docs/make_api.py"))["render"]
-    assert read("docs/api.md") == render(), "run `python docs/make_api.py`"
+    assert read(API) == render(), "run `python docs/make_api.py`"
 
 
 @pytest.mark.parametrize(
@@ -51,7 +47,12 @@ def test_relative_links_resolve(page):
         path, _, anchor = link.partition("#")
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
+        assert not anchor or anchors(target).count(anchor) == 1, link
+
+
+def test_manual_is_short():
+    texts = (re.sub(r"(?s)<!-- (\S+):start -->.*?<!-- \1:end -->", "", read(page)) for page in PAGES if page != API)
+    assert sum(len(text.split()) for text in texts) <= 12_000
 
 
 def test_readme_lists_every_page():
@@ -68,12 +69,9 @@ def test_readme_has_the_test_command_that_ci_runs():
 def test_snippet_runs(name, tmp_path, monkeypatch):
     for extra in re.findall(r"^import fastnorm\.(torch|onnx)\b", SNIPPETS[name], re.MULTILINE):
         pytest.importorskip(extra)
+    if "fastnorm._" in SNIPPETS[name]:
+        monkeypatch.setattr(cache, "save", lambda *_: None)  # the cache would not notice an edit of the page's kernel
     monkeypatch.chdir(tmp_path)
     if '"model.onnx"' in SNIPPETS[name]:
         runpy.run_path(str(ROOT / "tests/project/write_model.py"), run_name="__main__")
     exec(compile(SNIPPETS[name], name, "exec"), {"__name__": "snippet"})
-
-
-def test_adding_a_kernel_works_as_described(monkeypatch):
-    monkeypatch.setattr(cache, "save", lambda *_: None)  # the cache would not notice an edit of the page
-    exec("\n".join(code("docs/architecture.md", "python")), {"__name__": "snippet"})
