@@ -1,6 +1,7 @@
 """`fastnorm.profile` names what ran, changes no result, and leaves nothing behind."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -64,3 +65,36 @@ def test_a_model_by_layer():
     with fn.profile() as profile:
         model["net"](torch.ones(2, 4))
     assert "0.*: linear" in str(profile)
+
+
+def test_no_python_runs_between_launches():
+    """Ctrl-C would be raised there, and get lost."""
+    x, called = np.ones(8, np.float32), []
+    fn.silu(x)
+    with fn.profile():
+        execute = built_ins.execute.execute
+
+        def watched(*arguments):
+            sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame))
+            try:
+                return execute(*arguments)
+            finally:
+                sys.setprofile(None)
+
+        built_ins.execute.execute = watched
+        fn.silu(x)
+        built_ins.execute.execute = execute
+    assert not called
+
+
+def test_entering_again_adds_up_and_no_product_has_a_false_rate(tmp_path):
+    a, profile = np.ones((8, 64), np.float32), fn.profile()
+    with profile:
+        fn.matmul(a, a, transpose_a=True)
+    with profile:
+        fn.linear_backward(a[:, :8], a, a)
+    first, second = spans(profile, tmp_path)
+    assert 0 <= first["ts"] < second["ts"]
+    assert first["args"]["flops"] == 2 * 64 * 8 * 64
+    assert "GB/s" not in repr(profile)
+    assert "linear_backward" in repr(profile)

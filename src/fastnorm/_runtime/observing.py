@@ -1,9 +1,9 @@
 """Timing each launch for a profile. The executor is exchanged meanwhile, so that other calls pay nothing."""
 
+import collections
 import ctypes
 import itertools
 import math
-import operator
 import sys
 import threading
 import time
@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
 class Event(NamedTuple):
     work: Work
-    start: int  # in nanoseconds, like the next. It leaves out what observing the earlier launches took
+    start: int  # in nanoseconds, like the next
     duration: int
     thread: int
 
@@ -39,6 +39,9 @@ def flops_of(operation: str, shapes: Sequence[Sequence[int]], result: Sequence[i
         return 2 * math.prod(shapes[0] if "transpose" in operation else result) * math.prod(shapes[1][1:])
     if operation == "attention":
         return 2 * math.prod(result[:-1]) * shapes[1][-2] * (shapes[0][-1] + result[-1])
+    if operation == "matmul" and len(shapes[0]) > 1:  # whose operands may be marked as transposed
+        depth = shapes[1][0] if len(shapes[1]) == 1 else math.prod(shapes[0][-2:]) // max(result[-2], 1)
+        return 2 * math.prod(result) * depth
     return 2 * math.prod(result) * shapes[0][-1] if operation.endswith(("linear", "matmul")) else 0
 
 
@@ -66,29 +69,25 @@ def _array_call(arrays: Sequence[Any], results: Any) -> Work:
     return Work(name, "", flops, sum(every.values()))
 
 
+def _origin(launch: int) -> int:
+    return ctypes.c_ssize_t.from_address(launch + ORIGIN * WORD).value
+
+
 class _Observed:
     def __init__(self, execute: Callable[..., Any]) -> None:
         self.execute = execute
 
     def __call__(self, code: bytes, workspace: Any, arrays: tuple[Any, ...]) -> Any:
-        launches, resumed = [], 0
-
-        def note(launch: int) -> int:
-            nonlocal resumed
-            launches.append(
-                (time.perf_counter_ns() - resumed, ctypes.c_ssize_t.from_address(launch + ORIGIN * WORD).value)
-            )
-            resumed = time.perf_counter_ns()
-            return 0
-
-        address = ctypes.cast(observer := _Observer(note), ctypes.c_void_p).value
-        start = resumed = time.perf_counter_ns()
+        # No Python code may run in the callback: Ctrl-C would be raised there, and ctypes would drop it.
+        ends = collections.defaultdict[int, int](time.perf_counter_ns)  # by the launch's address
+        address = ctypes.cast(observer := _Observer(ends.__getitem__), ctypes.c_void_p).value
+        start = time.perf_counter_ns()
         results = self.execute(code, workspace, arrays, address)
         del observer
-        for origin, group in itertools.groupby(launches, operator.itemgetter(1)):
+        for origin, (*_, last) in itertools.groupby(ends, _origin):
             work = this_thread.works(origin) if this_thread.works else _array_call(arrays, results)
-            event = Event(work, start, sum(duration for duration, _ in group), threading.get_native_id())
-            start += event.duration
+            event = Event(work, start, ends[last] - start, threading.get_native_id())
+            start = ends[last]
             for events in listeners:
                 events.append(event)
         return results

@@ -14,6 +14,7 @@ from fastnorm._runtime.observing import Event, Work
 
 _MOST_ROWS = 20  # of a table; the rest are summed
 _WIDEST_NAME = 72
+_PRODUCT = re.compile("linear|matmul|conv|attention")
 
 
 def _row(name: str, events: list[Event], total: int, width: int) -> str:
@@ -21,6 +22,8 @@ def _row(name: str, events: list[Event], total: int, width: int) -> str:
     flops, nbytes = sum(each.work.flops for each in events), sum(each.work.nbytes for each in events)
     # Below two operations a byte, even a product is bound by memory.
     rate = f"{flops / duration:.1f} GFLOP/s" if flops > 2 * nbytes else f"{nbytes / duration:.1f} GB/s   "
+    if not flops and all(_PRODUCT.search(each.work.operation) for each in events):
+        rate = ""  # its operations are not counted, and its bytes would make it look slow
     name = name if len(name) <= width else f"...{name[3 - width :]}"
     return f"{name:<{width}}{len(events):>8}{duration / 1e6:>11.3f} ms{duration / total:>8.1%}{rate:>17}".rstrip()
 
@@ -39,32 +42,38 @@ def _table(title: str, events: list[Event], name_of: Callable[[Work], str], tota
 
 
 def _layer_name(work: Work) -> str:
-    return re.sub(r"(?<=[./_])\d+\b", "*", work.layer) + f" ({work.operation})"
+    name = re.sub(r"(?<=[./_])\d+\b", "*", work.layer)
+    return name if name.endswith(f": {work.operation}") else f"{name} ({work.operation})"
 
 
 class Profile:
     """Where the time went within a ``with fastnorm.profile()`` block. Printing it gives tables by operation and layer.
 
-    Numbered layers, such as ``layers.0.mlp`` and ``layers.1.mlp``, share a row. The trace has each by itself.
+    Numbered layers, such as ``layers.0.mlp`` and ``layers.1.mlp``, share a row. The trace has each by itself. A
+    profile that is entered again adds to what it holds.
     """
 
     __module__ = "fastnorm"
 
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._start = self._end = 0
+        self._start = self._entered = self._elapsed = 0
 
     def __enter__(self) -> Self:
         observing.listen(self._events)
-        self._start, self._end = time.perf_counter_ns(), 0
+        self._entered = time.perf_counter_ns()
+        self._start = self._start or self._entered
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end = time.perf_counter_ns()
+        self._elapsed, self._entered = self._so_far(), 0
         observing.stop_listening(self._events)
 
-    def __str__(self) -> str:
-        events, elapsed = self._events.copy(), (self._end or time.perf_counter_ns()) - self._start
+    def _so_far(self) -> int:
+        return self._elapsed + (time.perf_counter_ns() - self._entered if self._entered else 0)
+
+    def __repr__(self) -> str:  # so that a notebook shows the tables too
+        events, elapsed = self._events.copy(), self._so_far()
         if not events:
             return "No kernel of fastnorm ran."
         total, layers = max(sum(each.duration for each in events), 1), [each for each in events if each.work.layer]
