@@ -2,6 +2,9 @@
 
 import copy
 import functools
+import inspect
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,15 +40,40 @@ def _length_axes(x: Tensor) -> list[list[int]]:
     return [[1], [2]] if x.ndim == 3 else [list(range(2, x.ndim))]
 
 
-def _paddings(keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """As given; then with no padding, and with some on either side."""
-    yield keywords
-    mask, ids = keywords.get("attention_mask"), keywords.get("input_ids")
-    if isinstance(like := ids if mask is None else mask, Tensor) and like.ndim == 2:
-        whole = torch.ones_like(like)
-        padded = whole.clone()
-        padded[0, (like.shape[1] + 1) // 2 :] = 0
-        yield from (keywords | {"attention_mask": each} for each in (whole, padded, padded.flip(1)))
+def _by_name(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Only its name shows a mask, and `generate` takes it by name. A hook may expect the first input by position."""
+    try:
+        parameters = inspect.signature(model.forward).parameters.values()
+    except ValueError:  # TorchScript's has none
+        return inputs, keywords
+    names = [each.name for each in itertools.takewhile(lambda own: own.kind is own.POSITIONAL_OR_KEYWORD, parameters)]
+    kept = len(inputs) if len(inputs) > len(names) else int(names[:1] != ["input_ids"])
+    return inputs[:kept], dict(zip(names[kept:], inputs[kept:], strict=False)) | keywords
+
+
+def _padded(tree: Any, side: str | None, name: str = "") -> Any:
+    """With masks that hide half of the first sequence, or without a side nothing."""
+    if isinstance(tree, Mapping):
+        own = dict(tree)
+        if isinstance(ids := own.get("input_ids"), Tensor) and own.get("attention_mask") is None:
+            own["attention_mask"] = torch.ones_like(ids)
+        return {key: _padded(each, side, str(key)) for key, each in own.items()}
+    if type(tree) is tuple:
+        return tuple(_padded(each, side) for each in tree)
+    if "mask" not in name or not isinstance(tree, Tensor) or tree.ndim != 2:
+        return tree
+    hidden = torch.zeros(tree.shape, dtype=torch.bool)
+    hidden[:1, (tree.shape[1] + 1) // 2 :] = side is not None
+    hidden = hidden.flip(1) if side == "left" else hidden
+    if "padding_mask" not in name:
+        return (~hidden).to(tree.dtype)
+    return torch.zeros_like(tree).masked_fill(hidden, -math.inf if tree.is_floating_point() else 1)  # as in `torch.nn`
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _mapped(found.append, tree)
+    return found
 
 
 def _calls(model: Any, inputs: Any, keywords: Any, first: Tensor) -> Iterator[Callable[[], object]]:
@@ -54,8 +82,10 @@ def _calls(model: Any, inputs: Any, keywords: Any, first: Tensor) -> Iterator[Ca
     for axes in _length_axes(first):
         for batch, length in rungs(0, len(axes)):  # 0 keeps the given length
             sizes = {0: batch} | dict.fromkeys(axes if length else (), length)
-            args, given = _mapped(functools.partial(_resized, like=first, sizes=sizes), (inputs, keywords))
-            for kwargs in _paddings(given):
+            given = _mapped(functools.partial(_resized, like=first, sizes=sizes), _by_name(model, inputs, keywords))
+            padded = [_padded(given, side) for side in (None, "right", "left")]
+            has_masks = [*map(id, _tensors(padded[0]))] != [*map(id, _tensors(given))]
+            for args, kwargs in [given, *padded] if has_masks else [given]:
                 yield functools.partial(model, *args, **kwargs)
                 if generates:
                     yield functools.partial(model.generate, *args, **options | kwargs)
@@ -73,7 +103,8 @@ def warmup(model: nn.Module, /, *inputs: Any, **keywords: Any) -> None:
     model : torch.nn.Module
         From `optimize`, `convert` or `load_gguf`. One in training mode also prepares its gradients.
     *inputs, **keywords
-        The arguments of one usual call. The first tensor's first axis is taken for the batch.
+        The arguments of one usual call. The first tensor's first axis is taken for the batch, and a 2-D argument
+        with "mask" in its name for the padding.
 
     Examples
     --------
@@ -84,8 +115,7 @@ def warmup(model: nn.Module, /, *inputs: Any, **keywords: Any) -> None:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
-    tensors: list[Tensor] = []
-    _mapped(tensors.append, (inputs, keywords))
+    tensors = _tensors((inputs, keywords))
     if trains := any(each.training for each in model.modules()):
         model = copy.deepcopy(model)  # whose statistics the calls would move
     floats = {each.dtype for each in (*model.parameters(), *tensors) if each.is_floating_point() and each.itemsize > 1}
