@@ -57,6 +57,7 @@ def test_bench_compares_with_onnx_runtime(path, capsys):
         ("bench {} --shape ids=8by5", "8by5"),
         ("bench {} --shape tokens=8x5", "choose from ids, mask"),
         ("bench {} --shape ids=8", "(8,)"),
+        ("bench {} --shape ids=999999999x999999999", "allocate"),
         ("bench absent.onnx", "absent.onnx"),
         ("warmup absent.onnx", "absent.onnx"),
     ],

@@ -107,7 +107,7 @@ def bench(argv: Sequence[str]) -> int:
         parser.error(f"the model has no input {unknown[0]!r}; choose from {', '.join(names)}")
     try:
         feed, rng = session._usual_feed(shapes), np.random.default_rng(0)
-    except ValueError as error:
+    except (MemoryError, ValueError) as error:
         parser.error(str(error))
     for array in feed.values():
         if array.dtype.kind == "f":
