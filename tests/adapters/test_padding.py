@@ -101,6 +101,40 @@ def test_what_reads_across_positions(pool, skips):
     assert is_skipped(fast) == skips
 
 
+class Handwritten(nn.Module):
+    """Its products come first and do not merge, and it reads its sizes from its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.ModuleList(nn.Linear(8, 8) for _ in range(3)), nn.Linear(8, 8)
+
+    def forward(self, x, mask):
+        batch, length, _ = x.shape
+        q, k, v = (each(x).view(batch, length, 2, 4).transpose(1, 2) for each in self.qkv)
+        y = F.scaled_dot_product_attention(q, k, v, mask[:, None, None] > 0).transpose(1, 2)
+        return (self.out(y.reshape(batch, length, 8)) * mask[..., None]).sum(1)
+
+
+def test_a_users_own_attention_skips_and_keeps_a_nan_to_its_sequence():
+    model = Handwritten().eval()
+    fast = ft.optimize(model)
+    for kind in "right", "left", "longer than a block of queries":
+        mask = torch.tensor(MASKS[kind])
+        x = torch.randn(*mask.shape, 8)
+        if kind == "left":
+            x[0, -1] = torch.nan
+        assert_close(fast(x, mask), model(x, mask), equal_nan=True, **CLOSE)
+        assert is_skipped(fast)
+
+
+def test_the_report_says_why_the_latest_batch_was_computed():
+    fast = ft.optimize(built("BertForSequenceClassification"))
+    ids = torch.randint(3, 50, (2, 15))
+    for hidden, words in (9, "padding: skipped"), (1, "too little"), (15, "a result depends"), (30, "no key"):
+        fast(ids, (torch.arange(30) < 30 - hidden).long().view(2, 15))
+        assert words in ft.report(fast)
+
+
 def test_a_quantised_sentence_does_not_depend_on_its_batch_and_another_mask_plans_nothing(monkeypatch):
     fast = ft.optimize(built("BertModel"), quantize="int8", skip_padding=True)
     ids, mask = batch("scattered")
@@ -134,4 +168,31 @@ def test_an_onnx_file():
         ids, mask = batch(kind)
         (y,) = skipping.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})
         assert_close(torch.from_numpy(y), model(ids, mask) * mask[..., None], **CLOSE)
-    assert "padding: skipped\n" in skipping.report()
+        assert ("padding: skipped\n" in skipping.report()) == (kind != "none")
+
+
+@pytest.mark.parametrize("way", ["positions", "no mask", "a dict", "torch.nn"])
+def test_warmup_finds_the_mask_however_it_is_passed(way):
+    ids, masks = torch.ones(2, 6, dtype=torch.long), []
+
+    class Text(nn.Module):
+        def forward(self, input_ids, attention_mask=None):
+            masks.append(attention_mask)
+
+    class Features(nn.Module):
+        def forward(self, features):
+            masks.append(features["attention_mask"])
+
+    class Layer(nn.Module):
+        def forward(self, src, src_mask=None, src_key_padding_mask=None):
+            masks.append(~src_key_padding_mask)
+
+    model, *inputs = {
+        "positions": (Text(), ids, ids),
+        "no mask": (Text(), ids),
+        "a dict": (Features(), {"input_ids": ids, "attention_mask": ids}),
+        "torch.nn": (Layer(), torch.ones(2, 6, 4), None, ids == 0),
+    }[way]
+    ft.warmup(model.eval(), *inputs)
+    rows = [mask[0].tolist() for mask in masks if mask is not None]
+    assert all(row in rows for row in ([1] * 6, [1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]))

@@ -27,6 +27,8 @@ from fastnorm._runtime.threads import Team
 
 _VISIBLE = "visible positions"  # the name of the input that the first program makes
 _LEAST_SHARE = 0.05  # of the positions; to skip fewer saves less than gathering costs
+_LABEL = "padding"  # of the nodes that belong to no layer
+_SKIPS = "skipped wherever a batch has any"
 
 
 def _visible(rows: Rows) -> tuple[Node, Node]:
@@ -50,12 +52,14 @@ class _Packing:
 
     def __init__(self, rows: Rows, visible: Node, count: int, zeroes: bool) -> None:
         self._rows, self._visible, self._count, self._zeroes = rows, visible, count, zeroes
+        visible.graph.label = _LABEL
         graph, flags = visible.graph, visible.cast(INT64)
         self._places = moves.narrow(moves.true_positions(visible), 0, 0, count)
         self._samples, self._positions = self._places / rows.length, self._places.apply("rem", rows.length)
-        self._ranks = (layers.running(moves.view_as(flags, [flags.size]), "add", 0) - 1).apply("max", 0)
         self._starts = moves.pad(layers.running(layers.reduce(flags, "add", [1], False), "add", 0), [(1, 0)])
         firsts = moves.unsqueeze(moves.narrow(self._starts, 0, 0, rows.batch), 1)
+        # A hidden position borrows a row of its own sequence: a neighbour's NaN would survive a product with 0.
+        self._ranks = (firsts + (layers.running(flags, "add", 1) - 1).apply("max", 0)).apply("min", count - 1)
         self._orders = moves.gather(
             self._positions, [(firsts + moves.iota(graph, rows.length)).apply("min", count - 1)]
         )
@@ -87,11 +91,9 @@ class _Packing:
         """With any values at the hidden positions."""
         y, tokens = self._packed[node], self._rows.tokens[node]
         if tokens.batch == tokens.length:
-            return moves.take(y, self._ranks, tokens.batch)
+            return moves.take(y, moves.view_as(self._ranks, [self._ranks.size]), tokens.batch)
         axes = [*tokens, *(axis for axis in range(y.ndim) if axis not in tokens)]
-        y = moves.gather(
-            moves.squeeze(moves.transpose(y, axes), [0]), [moves.view_as(self._ranks, self._visible.shape)]
-        )
+        y = moves.gather(moves.squeeze(moves.transpose(y, axes), [0]), [self._ranks])
         return moves.transpose(y, [axes.index(axis) for axis in range(y.ndim)])
 
     def _mask(self, mask: Node) -> Node:
@@ -154,6 +156,7 @@ class _Packing:
         """With the checks that stop the program if one of them would be wrong."""
         for node in in_order(outputs):
             self.add(node)
+        self._visible.graph.label = _LABEL
         for each in outputs:
             if (taint := self._taints.get(each)) and each not in self._packed:
                 tokens = self._rows.tokens.get(each)
@@ -181,12 +184,13 @@ class Skipping(Executable):
         rows: Rows,
         zeroes: bool,
     ) -> None:
+        outputs[0].graph.label = _LABEL
         visible, is_blind = _visible(rows)
         plain = [_zeroed(each, rows.tokens.get(each), visible, zeroes) for each in outputs]
         self._probe = Executable(trace, [visible, is_blind], arena, (), collections.Counter())
         super().__init__(trace, plain, arena, places, fired)
         self._original, self._rows, self._zeroes, self._packed = outputs, rows, zeroes, list[Executable]()
-        self.padding = "skipped wherever a batch has any"
+        self.padding = _SKIPS
 
     def program(self, description: Description, team: Team) -> Any:
         return self.fits(description) and (as_bytes(description), team)
@@ -219,7 +223,11 @@ class Skipping(Executable):
 
         visible, is_blind = call(self._probe, description)
         named[_VISIBLE], count = visible, int(np.count_nonzero(visible))
-        if 0 < count <= visible.size * (1 - _LEAST_SHARE) and not is_blind.item():
+        if is_blind.item() or not count:
+            reason = "its mask leaves a query no key"
+        elif count > visible.size * (1 - _LEAST_SHARE):
+            reason = "it has too little"
+        else:
             if not self._packed:
                 with planning_lock:
                     self._pack(description, count)
@@ -227,8 +235,10 @@ class Skipping(Executable):
                 if (results := call(self._packed[0], description + as_bytes((count,)))) != b"":
                     self.padding = "skipped"
                     return results[self._checks :]
+                reason = "its sizes do not fit"
             except FaultError:
-                self.padding = "computed in the latest batch, since a result depends on it"
+                reason = "a result depends on it"
+        self.padding = _SKIPS if count == visible.size else f"computed in the latest batch, since {reason}"
         return super().run(super().program(description, team), arrays)
 
 

@@ -47,7 +47,8 @@ class Rows:
             if tokens := self._tokens_of(node) or self._seed(node):
                 self.tokens[node] = tokens
                 for each in node.inputs:
-                    if each in self.tokens:
+                    # The products of one input, such as queries and keys, are one stream even if nothing came before.
+                    if each in self.tokens or (each is node.inputs[0] and node.op in layers.PRODUCTS):
                         self._streams[self._stream(each)] = self._stream(node)
         own = self._stream(first)
         self.tokens = {node: tokens for node, tokens in self.tokens.items() if self._stream(node) is own}

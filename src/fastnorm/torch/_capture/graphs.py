@@ -43,8 +43,25 @@ def _switch_of(graph: fx.GraphModule) -> str | None:
     return None
 
 
+def _read_sizes_from_tensors(own: fx.Graph, original: fx.Graph) -> None:
+    """Dynamo passes each size as an input beside its tensor, and the recorder would not know the two for one."""
+    inputs = own.find_nodes(op="placeholder")
+    examples = [node.meta.get("example_value") for node in original.find_nodes(op="placeholder")]
+    axes = {
+        size.node.expr: (node, axis)
+        for node, example in zip(inputs, examples, strict=True)
+        for axis, size in enumerate(example.shape if isinstance(example, Tensor) else ())
+        if isinstance(size, torch.SymInt)
+    }
+    for node, example in zip(inputs, examples, strict=True):
+        if node.users and isinstance(example, torch.SymInt) and example.node.expr in axes:
+            with own.inserting_after(inputs[-1]):
+                node.replace_all_uses_with(own.call_method("size", axes[example.node.expr]))
+
+
 def _for_recording(graph: fx.GraphModule) -> fx.GraphModule:
     own = mended(graph)
+    _read_sizes_from_tensors(own.graph, graph.graph)
     for node in _idle_autocast(own):
         own.graph.erase_node(node)
     own.recompile()
