@@ -46,11 +46,11 @@ def _switch_of(graph: fx.GraphModule) -> str | None:
 def _read_sizes_from_tensors(own: fx.Graph, original: fx.Graph) -> None:
     """Dynamo passes each size as an input beside its tensor, and the recorder would not know the two for one."""
     inputs = own.find_nodes(op="placeholder")
-    examples = [node.meta.get("example_value") for node in original.find_nodes(op="placeholder")]
+    examples: list[Any] = [node.meta.get("example_value") for node in original.find_nodes(op="placeholder")]
     axes = {
         size.node.expr: (node, axis)
         for node, example in zip(inputs, examples, strict=True)
-        for axis, size in enumerate(example.shape if isinstance(example, Tensor) else ())
+        for axis, size in enumerate(getattr(example, "shape", ()))
         if isinstance(size, torch.SymInt)
     }
     for node, example in zip(inputs, examples, strict=True):
