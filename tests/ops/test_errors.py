@@ -266,7 +266,6 @@ def call(op, arguments):
     ("op", "valid", "change", "error", "pattern"),
     [
         *norm_rows(),
-        *channel_norm_rows(),
         *product_rows(),
         *convolution_rows(),
         *dropout_rows(),

@@ -46,17 +46,26 @@ def names_used(file):
             yield ["fastnorm", node.attr]
 
 
-@pytest.mark.parametrize("file", FILES, ids=str)
-def test_imports_point_down(file):
-    assert layer_of(file) in MAY_USE, "a new top-level module needs a place in MAY_USE"
-    used = {[*name, "__init__"][1] for name in names_used(file) if name[0] == "fastnorm"}
-    assert used <= MAY_USE[layer_of(file)]
+@pytest.fixture(scope="module")
+def uses():
+    """Every file, paired with each name that it uses."""
+    return [(file, name) for file in FILES for name in names_used(file)]
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if layer_of(file) == "_cli"], ids=str)
-def test_the_command_reaches_operations_by_their_public_names(file):
-    for name in names_used(file):
-        assert name[:2] != ["fastnorm", "_ops"] or {*EXAMPLES, "families"} & set(name[2:-1]), name
+def test_every_top_level_module_has_a_place():
+    assert {layer_of(file) for file in FILES} <= set(MAY_USE)
+
+
+def test_imports_point_down(uses):
+    ours = [(file, name) for file, name in uses if name[0] == "fastnorm"]
+    assert ours
+    assert [(file, name) for file, name in ours if [*name, "__init__"][1] not in MAY_USE[layer_of(file)]] == []
+
+
+def test_the_command_reaches_operations_by_their_public_names(uses):
+    for file, name in uses:
+        if layer_of(file) == "_cli" and name[:2] == ["fastnorm", "_ops"]:
+            assert {*EXAMPLES, "families"} & set(name[2:-1]), (file, name)
 
 
 def is_kernel_file(file):
@@ -64,17 +73,15 @@ def is_kernel_file(file):
     return layer_of(file) == "_ops" and len(file.parts) >= 3 and not NOT_KERNELS.fullmatch(file.stem)
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if is_kernel_file(file)], ids=str)
-def test_kernels_know_nothing_of_planning(file):
-    for name in names_used(file):
-        assert name[:2] != ["fastnorm", "_plan"]
-        assert name[:2] != ["fastnorm", "_ops"] or not any(map(NOT_KERNELS.fullmatch, name[3:-1])), name
+def test_kernels_know_nothing_of_planning(uses):
+    for file, name in uses:
+        if is_kernel_file(file):
+            assert name[:2] != ["fastnorm", "_plan"], (file, name)
+            assert name[:2] != ["fastnorm", "_ops"] or not any(map(NOT_KERNELS.fullmatch, name[3:-1])), (file, name)
 
 
-@pytest.mark.parametrize("library", CONFINED)
-def test_libraries_stay_in_their_layers(library):
-    users = {layer_of(file) for file in FILES if any(name[0] == library for name in names_used(file))}
-    assert users <= CONFINED[library]
+def test_libraries_stay_in_their_layers(uses):
+    assert [(file, name) for file, name in uses if name[0] in CONFINED and layer_of(file) not in CONFINED[name[0]]] == []
 
 
 def test_importing_the_package_imports_no_extra_and_no_example():
