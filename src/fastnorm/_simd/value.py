@@ -55,6 +55,17 @@ def shaped(kind: Kind, lanes: int) -> Any:
     return ir.VectorType(kind, lanes) if lanes else kind
 
 
+# Every broadcast uses these two, and llvmlite spells out a new constant lane by lane.
+@functools.cache
+def _undefined(kind: Kind, lanes: int) -> Any:
+    return ir.Constant(shaped(kind, lanes), ir.Undefined)
+
+
+@functools.cache
+def _zeros(lanes: int) -> Any:
+    return ir.Constant(shaped(I32, lanes), None)
+
+
 def _arithmetic(on_floats: str, on_ints: str, reflected: bool = False) -> Callable[[Value, Float], Value]:
     def operate(self: Value, other: Float) -> Value:
         a, b = unify(other, self) if reflected else unify(self, other)
@@ -147,9 +158,9 @@ class Value:
     def splat(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
-        empty = ir.Constant(shaped(self.kind, lanes), ir.Undefined)
+        empty = _undefined(self.kind, lanes)
         first = builder().insert_element(empty, self.node, I32(0))
-        return Value(builder().shuffle_vector(first, empty, ir.Constant(shaped(I32, lanes), None)))
+        return Value(builder().shuffle_vector(first, empty, _zeros(lanes)))
 
     def lane(self, index: int) -> Value:
         return Value(builder().extract_element(self.node, I32(index)))
