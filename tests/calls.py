@@ -7,6 +7,7 @@ import numpy as np
 import fastnorm
 from fastnorm._ops.common.example import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Demo, WarmUpOnly
 from fastnorm._ops.families import FAMILIES, examples_of
+from fastnorm._plan import operation
 from fastnorm._plan.arguments import Outs
 
 # What rounding in another order may change, as a share of a result's largest value.
@@ -73,6 +74,25 @@ SMALL_CALLS = [call for call in CALLS if not call.is_large]
 LARGE_CALLS = [call for call in CALLS if call.is_large]
 FAMILY_OF = {call.op: call.family for call in CALLS}
 OPERATIONS = sorted(FAMILY_OF)
+
+
+def one_for_each_form(calls):
+    """The first of the rows that differ only in what conversion ignores: sizes above 1, and the values of options."""
+
+    def form(call):
+        drawn = call.example.drawn.values()
+        arrays = [(*(size > 1 for size in each.shape), str(each.type), each.convert) for each in drawn]
+        return call.op, *call.arguments, *arrays, *call.dtypes, call.is_mixed
+
+    first = {}
+    for call in calls:
+        first.setdefault(form(call), call)
+    return list(first.values())
+
+
+def record_no_recipes(patch):
+    """Give planners plain integers. That halves the time of calls which each take a new path through them."""
+    patch.setattr(operation, "Trace", lambda: None)
 
 
 def find(name):

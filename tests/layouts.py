@@ -91,3 +91,5 @@ OUTPUT_LAYOUTS = [
     unaligned,
 ]
 INPUT_LAYOUTS = [*OUTPUT_LAYOUTS, stride_zero, read_only, byte_swapped, memory_mapped]
+# Conversion makes these into one of the others, or they are one already but for their owner.
+CONVERTED_LAYOUTS = [record_field, read_only, byte_swapped, memory_mapped]

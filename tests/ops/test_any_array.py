@@ -4,16 +4,39 @@ import itertools
 
 import numpy as np
 import pytest
-from calls import BFLOAT16, CALLS, FLOAT16, FLOAT32, FLOAT64, SMALL_CALLS, assert_same_values, same_bits
-from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
+from calls import (
+    BFLOAT16,
+    CALLS,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    SMALL_CALLS,
+    assert_same_values,
+    one_for_each_form,
+    record_no_recipes,
+    same_bits,
+)
+from layouts import CONVERTED_LAYOUTS, INPUT_LAYOUTS, OUTPUT_LAYOUTS
 
 COMPUTING = [call for call in CALLS if call.op != "broadcast_to"]  # that one returns a view of whatever it gets
 WITH_OUT = [call for call in CALLS if call.takes_out]
+FORMS = one_for_each_form(SMALL_CALLS)
 
 
 def some_types(call):
     """A 16-bit type takes its own road to the kernels, so try one beside float32."""
     return [dtype for dtype in call.dtypes if dtype in (FLOAT32, FLOAT16)][: 1 if call.is_large else 2] or call.dtypes
+
+
+def layouts_for(call, layouts):
+    return [layout for layout in layouts if call in FORMS or layout not in CONVERTED_LAYOUTS]
+
+
+def each_type(call, patch):
+    """Yield `some_types`. Recipes are recorded for the first, and the second has the planner's plain integers."""
+    for dtype in some_types(call):
+        yield dtype
+        record_no_recipes(patch)
 
 
 def clean(array):
@@ -40,9 +63,14 @@ class OnlyArrayMethod:
 
 
 @pytest.mark.parametrize("call", COMPUTING, ids=str)
-def test_layout_of_the_inputs(call):
-    drawn = {dtype: call.arrays(dtype) for dtype in some_types(call)}
-    for (dtype, arrays), layout in itertools.product(drawn.items(), INPUT_LAYOUTS):
+def test_layout_of_the_inputs(monkeypatch, call):
+    for dtype in each_type(call, monkeypatch):
+        check_input_layouts(call, dtype)
+
+
+def check_input_layouts(call, dtype):
+    arrays = call.arrays(dtype)
+    for layout in layouts_for(call, INPUT_LAYOUTS):
         # One argument at a time too: a fast path may look at the strides of the first alone.
         alone = [] if call.is_large or len(arrays) == 1 else [[key] for key in arrays]
         for keys in [list(arrays), *alone]:
@@ -57,7 +85,7 @@ def test_layout_of_the_inputs(call):
                 assert not any(np.may_share_memory(y, array) for array in awkward.values()), note
 
 
-@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if FLOAT64 in call.dtypes], ids=str)
+@pytest.mark.parametrize("call", [call for call in FORMS if FLOAT64 in call.dtypes], ids=str)
 def test_lists(call):
     arrays = call.arrays(FLOAT64)
     # A packed mask stays an array, since a list would lose its type.
@@ -66,13 +94,13 @@ def test_lists(call):
 
 
 @pytest.mark.parametrize("wrap", [OnlyDLPack, OnlyArrayMethod])
-@pytest.mark.parametrize("call", [call for call in SMALL_CALLS if not call.is_mixed], ids=str)
+@pytest.mark.parametrize("call", [call for call in FORMS if not call.is_mixed], ids=str)
 def test_array_protocols(call, wrap):
     arrays = as_laid_out(call, FLOAT32)
     assert same_bits(call.run({key: wrap(array) for key, array in arrays.items()}), call.run(arrays))
 
 
-@pytest.mark.parametrize("call", SMALL_CALLS, ids=str)
+@pytest.mark.parametrize("call", FORMS, ids=str)
 def test_torch_tensors(call):
     torch = pytest.importorskip("torch")
 
@@ -88,11 +116,11 @@ def test_torch_tensors(call):
 
 
 @pytest.mark.parametrize("call", WITH_OUT, ids=str)
-def test_layout_of_out(call):
-    for dtype in some_types(call):
+def test_layout_of_out(monkeypatch, call):
+    for dtype in each_type(call, monkeypatch):
         arrays = call.arrays(dtype)
         expected = call.run(arrays)
-        for layout in [np.asarray, *OUTPUT_LAYOUTS]:
+        for layout in [np.asarray, *layouts_for(call, OUTPUT_LAYOUTS)]:
             out = [layout(y) for y in call.blank_out(expected)]
             results = call.run(arrays, out)
             assert all(result is y for result, y in zip(results, out, strict=False)), "the call must return out"
@@ -116,7 +144,7 @@ def test_out_may_overlap_any_input(call):
         assert_same_values(call.run(arrays | {key: overlapped}, out), expected, dtype, note)
 
 
-@pytest.mark.parametrize("call", [call for call in WITH_OUT if not call.is_large], ids=str)
+@pytest.mark.parametrize("call", [call for call in FORMS if call.takes_out], ids=str)
 def test_read_only_out_is_refused_before_anything_is_written(call):
     arrays = call.arrays(call.dtypes[0])
     out = call.blank_out(call.run(arrays))

@@ -16,7 +16,7 @@ import layouts
 import numpy as np
 import pytest
 import targets
-from calls import CALLS, assert_same_values, find
+from calls import CALLS, assert_same_values, find, record_no_recipes
 from numpy.lib.array_utils import byte_bounds
 from processes import TIMEOUT
 
@@ -58,11 +58,18 @@ class Guarded:
 
 def run_guarded(name, dtype):
     call = find(name)
+    with pytest.MonkeyPatch.context() as patch:
+        if dtype != call.dtypes[0]:  # so both ways of planning are guarded
+            record_no_recipes(patch)
+        in_every_placement(call, dtype)
+
+
+def in_every_placement(call, dtype):
     # An unaligned array cannot touch the page, so it stops one byte short.
     placements = [(np.asarray, gap) for gap in (0, 1)] + [(view, 0) for view in ([] if call.is_large else VIEWS)]
     drawn = call.arrays(dtype)
     for (layout, gap), side in itertools.product(placements, ("start", "end")):
-        note = f"{name}, {dtype}, {layout.__name__}, {gap} bytes from a guard page at the {side}"
+        note = f"{call}, {dtype}, {layout.__name__}, {gap} bytes from a guard page at the {side}"
         print(note, file=sys.stderr, flush=True)  # after a fault, the last line names the culprit
         arrays = {key: layout(array) for key, array in drawn.items()}
         expected = call.run(arrays)

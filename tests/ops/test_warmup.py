@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from calls import CALLS, FLOAT32, OPERATIONS
+from calls import CALLS, FLOAT32, OPERATIONS, record_no_recipes
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
 from processes import run_alone
 
@@ -108,6 +108,7 @@ def planned(monkeypatch):
         return jit.request_native(idle)
 
     monkeypatch.setattr(plan, "kernel_address", record)
+    record_no_recipes(monkeypatch)
     recipes.forget()
     with fastnorm.num_threads(2):
         yield variants

@@ -81,7 +81,8 @@ def test_kernels_know_nothing_of_planning(uses):
 
 
 def test_libraries_stay_in_their_layers(uses):
-    assert [(file, name) for file, name in uses if name[0] in CONFINED and layer_of(file) not in CONFINED[name[0]]] == []
+    for file, name in uses:
+        assert name[0] not in CONFINED or layer_of(file) in CONFINED[name[0]], (file, name)
 
 
 def test_importing_the_package_imports_no_extra_and_no_example():
