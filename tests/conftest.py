@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import numpy as np
 import pytest
@@ -55,8 +56,27 @@ def pytest_collection_finish():
     gc.set_threshold(100_000, 10, 100)
 
 
+def list_if_skipped(node, report):
+    # In the workers, since xdist passes on only one of the files that the same line skips.
+    if report.skipped and (path := node.config.getoption("list_skips")):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(re.split(r"[\[@]", report.nodeid)[0] + "\n")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return list_if_skipped(collector, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return list_if_skipped(item, (yield))
+
+
 def pytest_addoption(parser):
     parser.addoption("--vectors", choices=targets.STAND_INS, help="run kernels in another CPU's vector and tile sizes")
+    parser.addoption("--list-skips", metavar="FILE", help="append the skipped files and functions, for `pytest @FILE`")
 
 
 @pytest.fixture(scope="session", autouse=True)
