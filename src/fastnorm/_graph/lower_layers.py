@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 
 from fastnorm._graph import weights
 from fastnorm._graph.ir import Node
-from fastnorm._graph.placement import Placement, order_of, part_of
+from fastnorm._graph.lower_convolutions import CONVOLUTIONS
+from fastnorm._graph.placement import Placement, channels_last, order_of, part_of
 from fastnorm._ops.attention.plan import Problem, attend
 from fastnorm._ops.common.copy_plan import zero
 from fastnorm._ops.common.matrices import panel_width
-from fastnorm._ops.conv.channels.filter_plan import FilterLayout, MissingLayoutError
-from fastnorm._ops.conv.packed_filter import MOST_LAYOUTS
-from fastnorm._ops.conv.plan import Packed, plan_conv
 from fastnorm._ops.gemm.grouped_plan import plan_grouped_linear
 from fastnorm._ops.gemm.integer import plan as integer
 from fastnorm._ops.gemm.linear_plan import plan_linear, plan_quantized_linear
@@ -80,34 +78,9 @@ def _matmul(at: Placement, node: Node) -> Operand:
     return plan_matmul(at.plan, at[a], at[b], at.new(node), transpose_a=False, transpose_b=False)
 
 
-def _channels_last(ndim: int) -> Sequence[int]:
-    return 0, *range(2, ndim), 1
-
-
-def _conv(at: Placement, node: Node) -> Operand:
-    x, weight, bias, residual = node.inputs
-    out = at.new(node, _channels_last(node.ndim), any_order=True, has_gaps=True)
-    arrays, options = (at[x], at[weight], at.optional(bias), at.optional(residual), out), node.attrs["options"]
-    if not weight.constant:
-        return plan_conv(at.plan, *arrays, *[None] * MOST_LAYOUTS, **node.attrs, packed=None)
-    kept, wanted = weights.Filter(weight.constant, options.groups, options.transposed), list[FilterLayout]()
-    while True:
-        layouts = *(at.plan.fixed(kept.layouts[layout]) for layout in wanted), *[None] * (MOST_LAYOUTS - len(wanted))
-        packed = Packed(options.groups, options.transposed, tuple(wanted))
-        try:
-            plan_conv(at.plan, *arrays, *layouts, **node.attrs, packed=packed)
-        except MissingLayoutError as missing:
-            wanted.append(missing.layout)
-            if missing.layout not in kept.layouts:
-                kept.add(missing.layout, missing.size)
-        else:
-            kept.surrender()
-            return out
-
-
 def _pool(at: Placement, node: Node) -> Operand:
     x = at[node.inputs[0]]
-    out = at.new(node, _channels_last(x.ndim) if x.shape[1] > 1 and x.strides[1] == 1 else ())
+    out = at.new(node, channels_last(x.ndim) if x.shape[1] > 1 and x.strides[1] == 1 else ())
     return plan_pool(at.plan, x, out, **node.attrs, order="C")
 
 
@@ -146,7 +119,7 @@ def _reduce(at: Placement, node: Node) -> Operand:
 def _group_norm(at: Placement, node: Node) -> Operand:
     x, weight, bias = map(at.optional, node.inputs)
     assert x
-    out = at.new(node, _channels_last(x.ndim) if x.shape[1] > 1 and x.strides[1] == 1 else ())
+    out = at.new(node, channels_last(x.ndim) if x.shape[1] > 1 and x.strides[1] == 1 else ())
     plan_channel_norm(at.plan, x, weight, bias, None, None, out, **node.attrs, order="C", return_stats=False)
     return out
 
@@ -217,7 +190,7 @@ LAYERS: dict[str, Callable[[Placement, Node], Operand]] = {
     "byte_range": _byte_range,
     "bytes": _bytes,
     "matmul": _matmul,
-    "conv": _conv,
+    **CONVOLUTIONS,
     "pool": _pool,
     "norm": _norm,
     "group_norm": _group_norm,

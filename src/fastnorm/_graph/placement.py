@@ -40,6 +40,10 @@ def order_of(x: Operand) -> Sequence[int]:
     return range(x.ndim) if x.is_contiguous else x.memory_order()
 
 
+def channels_last(ndim: int) -> Sequence[int]:
+    return 0, *range(2, ndim), 1
+
+
 def leading_order(shape: Shape, operands: Sequence[Operand]) -> Sequence[int]:
     """That of an operand which is not broadcast: with channels last if there is one, as convolutions want."""
     whole = [x for x in operands if x.ndim == len(shape) and x.shape == shape and not x.is_contiguous]

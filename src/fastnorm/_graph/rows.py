@@ -8,7 +8,7 @@ from fastnorm._graph.ir import ELEMENTWISE, Node, in_order
 from fastnorm._graph.sizes import is_one, is_same, key_of
 
 _ALONG_AXES = {"norm", "softmax", "reduce"}
-_COSTLY = {*layers.PRODUCTS, "attention", "conv", "matmul"}
+_COSTLY = {*layers.PRODUCTS, "attention", "conv", "expanded_conv", "matmul"}
 
 
 class Tokens(NamedTuple):

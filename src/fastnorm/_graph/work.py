@@ -27,5 +27,9 @@ def work_of(node: Node, chain: Chain | None) -> Work:
         name = "conv_transpose"
     read = {"gather": [node], "concat": inputs[1:] * 2}.get(name, inputs)
     flops = flops_of(name, list(map(_shape, inputs)), _shape(node)) if inputs else 0
+    if name == "expanded_conv":
+        name, depthwise = "conv", _shape(inputs[1])
+        flops = flops_of(name, [_shape(inputs[0]), depthwise], _shape(node))
+        flops += 2 * math.prod(_shape(inputs[0])) * depthwise[0]
     layer = re.sub(r"^\S+ node '(.+)'$", r"\1", node.label)  # its type in an ONNX file may not be what runs
     return Work(name, layer, flops, sum(map(_nbytes, [*read, *[node] * (name != "concat")])))

@@ -207,6 +207,9 @@ class ConvChannels:
 
     ROWS = 25, 50, 100, 200  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
     DEPTHWISE_ROWS = *ROWS, 400, 800  # with so few products, copying the halo is much of the time
+    EXPANDED_ROWS, EXPANDED_PLANES = (*DEPTHWISE_ROWS, 1600), 8  # where the halo is computed again
+    EXPANDED_BYTES = L2_BYTES // 2  # of such a slab
+    EXPANDED_BYTES_PER_CYCLE = 32  # what reading its input, or a slab that outgrows the cache, adds to the arithmetic
     WIDEST = 64  # of a box with several rows, whose halo is then small on every side
     SUMS_BYTES = L2_BYTES // 4  # of a chunk's sums, or of its products in Winograd's method
     SLAB_WEIGHT = max(1, 2 * Conv.SLAB_BYTES // L2_BYTES)  # a slab of pixels is read again for every chunk

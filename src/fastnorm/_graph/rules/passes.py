@@ -8,12 +8,22 @@ from fastnorm._graph.rules.attention import ATTENTION
 from fastnorm._graph.rules.epilogues import EPILOGUES
 from fastnorm._graph.rules.folds import FOLDS
 from fastnorm._graph.rules.idioms import IDIOMS
+from fastnorm._graph.rules.light_convolutions import LIGHT_CONVOLUTIONS
 from fastnorm._graph.rules.masks import MASKS
 from fastnorm._graph.rules.merging import merge_products
 from fastnorm._graph.rules.narrowing import narrow_rows
 from fastnorm._graph.rules.patterns import Rules
 
-_PASSES = Rules(*MASKS), IDIOMS, Rules(*ATTENTION), Rules(*FOLDS), merge_products, EPILOGUES, narrow_rows
+_PASSES = (
+    Rules(*MASKS),
+    IDIOMS,
+    Rules(*ATTENTION),
+    Rules(*FOLDS),
+    merge_products,
+    EPILOGUES,
+    LIGHT_CONVOLUTIONS,
+    narrow_rows,
+)
 
 
 def optimise(outputs: Sequence[Node]) -> tuple[list[Node], collections.Counter[str]]:

@@ -37,6 +37,22 @@ def _check_meaning(packed: Packed | None, options: Options) -> None:
         raise ValueError(f"groups is {options.groups}, expected the {packed.groups} that weight was packed with")
 
 
+def problem_of(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    residual: Operand | None,
+    y: Operand,
+    options: Options,
+    activation: Any,
+) -> Problem:
+    """Of arrays that fit each other."""
+    (windows, shape), rank, code = geometry(x, weight, options), options.rank, activation_code(activation)
+    x, weight, y = (_in_3d(operand, rank) for operand in (x, weight, y))
+    residual = residual and _in_3d(residual.broadcast_to(shape), rank)
+    return Problem(x, weight, y, windows, options.groups, options.transposed, bias, residual, code)
+
+
 def plan_conv(
     plan: Plan,
     x: Input,
@@ -54,18 +70,14 @@ def plan_conv(
     packed: Packed | None,
 ) -> Operand:
     _check_meaning(packed, options)
-    (windows, shape), rank = geometry(x, weight, options), options.rank
-    code, may_transform = activation_code(activation), options.may_transform
+    (_, shape), rank = geometry(x, weight, options), options.rank
     if bias and bias.shape != (shape[-1 - rank],):
         raise ValueError(f"bias has shape {bias.shape}, expected {(shape[-1 - rank],)}")
     if residual and not residual.broadcasts_to(shape):
         raise ValueError(f"residual has shape {residual.shape}, expected one that broadcasts to {shape}")
     y = plan.result("out", out, shape, x.element, result_axes(options.order, x))
-    x, weight, result = (_in_3d(operand, rank) for operand in (x, weight, y))
-    residual = residual and _in_3d(residual.broadcast_to(shape), rank)
-    problem = Problem(x, weight, result, windows, options.groups, options.transposed, bias, residual, code)
     kept = KeptLayouts(packed.layouts, (layout_0, layout_1, layout_2, layout_3)) if packed else None
-    convolve(plan, problem, may_transform, kept)
+    convolve(plan, problem_of(x, weight, bias, residual, y, options, activation), options.may_transform, kept)
     return y
 
 

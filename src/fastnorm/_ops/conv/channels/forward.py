@@ -14,6 +14,7 @@ from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.common.rows import fill
 from fastnorm._ops.conv.boxes import Box, Boxes, Extent, each_place
 from fastnorm._ops.conv.channels import sliding
+from fastnorm._ops.conv.channels.expansion import Expansion, expanded
 from fastnorm._ops.conv.channels.pixels import Pixels, Reading, Strides, list_rows, pixels_of, row_table
 from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
 from fastnorm._ops.conv.channels.results import Outputs, Results, ending_at, turned_buffer, write_outputs
@@ -71,6 +72,7 @@ class Convolution(NamedTuple):
     cold_boxes: Int  # the first ones, for which the filter comes from memory and so repays prefetching
     winograd: Winograd
     is_depthwise: bool
+    expansion: Expansion | None  # which makes `x`
 
     @property
     def axes(self) -> list[Taps]:
@@ -89,7 +91,7 @@ class Convolution(NamedTuple):
         return padded(self.squares * self.row_stride, self.filter.data.element)
 
     def scratch(self) -> list[Buffer]:
-        """The fields of `_Scratch`."""
+        """The fields of `_Scratch`, and then an expansion's."""
         wide, rows, winograd = self.filter.data.element, self.boxes.block.volume, self.winograd
         outputs = round_up(rows, tile.ROWS) * self.axes[2].phases
         return [
@@ -107,6 +109,7 @@ class Convolution(NamedTuple):
             row_table(rows),
             Buffer(wide, self.chunk, self.is_depthwise),
             sliding.piece_table(self.is_depthwise),
+            *(self.expansion.scratch() if self.expansion else ()),
         ]
 
 
@@ -161,7 +164,8 @@ def _outputs(job: Convolution, chunk: _Chunk, phases: Sequence[Int]) -> Outputs:
 
 def _sliding_axis(axis: Reading, leader: Value, first: Int, positions: Int, in_place: Bool) -> sliding.Axis:
     taps, start = axis.taps, axis.start(first)
-    low, high = select(in_place, -start, 0), select(in_place, axis.size - start, axis.extent(positions))
+    extent = axis.extent(positions)
+    low, high = select(in_place, -start, 0), select(in_place, minimum(axis.size - start, extent), extent)
     return sliding.Axis(
         taps.led_by(leader)[1], taps.shift(leader) - taps.first_shift, taps.advance, taps.hop, low, high
     )
@@ -343,8 +347,9 @@ def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
                 write_outputs(job.results, outputs, channel, chunk.channels, sums, scratch.turned)
 
 
-def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Pointer) -> None:
-    scratch, square = _Scratch(*buffers), job.winograd.square
+def convolve_pixels(whole: Convolution, start: Value, stop: Value, *buffers: Pointer) -> None:
+    job, own_buffers = whole, len(_Scratch._fields)
+    scratch, square = _Scratch(*buffers[:own_buffers]), job.winograd.square
     listed = [Var(0) for _ in Extent._fields]  # the room whose rows the tables hold
     if job.is_depthwise:
         fill(scratch.zeros, job.chunk)
@@ -354,6 +359,8 @@ def convolve_pixels(job: Convolution, start: Value, stop: Value, *buffers: Point
         end = minimum(begin + job.channel_block, job.out_channels)
         room = box.size._replace(height=round_up(box.size.height, square[0]), width=round_up(box.size.width, square[1]))
         inputs = (begin, end - begin) if job.is_depthwise else (group * job.in_channels, job.in_channels)
+        if whole.expansion:
+            job = whole._replace(x=expanded(whole.expansion, whole.x, box, *inputs, *buffers[own_buffers:]))
         address = Var(scratch.slab.address)
         for is_direct in cases(job.is_depthwise or job.winograd.form == 0):
             if is_direct:

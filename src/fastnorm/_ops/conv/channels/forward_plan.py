@@ -9,6 +9,7 @@ from fastnorm._ops.common.copy_plan import contiguous, dense, parameter
 from fastnorm._ops.common.epilogue import CLAMPS
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.conv.boxes import Boxes, Extent
+from fastnorm._ops.conv.channels.expansion import Expansion
 from fastnorm._ops.conv.channels.filter_plan import FilterLayout, KeptLayouts, gauges_of, laid_out
 from fastnorm._ops.conv.channels.forward import Convolution, Winograd, convolve_pixels
 from fastnorm._ops.conv.channels.pixels import Strides
@@ -225,6 +226,9 @@ class ChannelMethod:
             else Block(absent(self._wide), 0),
         )
 
+    def _expansion(self, block: Shape, channels: int) -> Expansion | None:
+        return None
+
     def run(self, plan: Plan, kept: KeptLayouts | None) -> None:
         problem, wide = self._problem, self._wide
         layout = FilterLayout(wide, tuple(axis.period for axis in self._axes), bool(self._is_depthwise), self._form)
@@ -251,5 +255,6 @@ class ChannelMethod:
             cold_boxes=choose(nbytes > tuning.Gemm.BLOCK_BYTES, units, flag(nbytes > tuning.Gemm.DIRECT_BYTES)),
             winograd=self._winograd(plan, squares, filters[-1]),
             is_depthwise=self._is_depthwise,
+            expansion=self._expansion(block, channel_block),
         )
         plan.run(convolve_pixels, job, units, units * self._unit_cycles(squares, channel_block))

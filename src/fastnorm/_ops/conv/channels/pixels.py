@@ -126,7 +126,7 @@ def row_table(rows: Int) -> Buffer:
 
 
 @outlined
-def _list_rows(size: Extent, hops: Strides, table: Pointer) -> None:
+def list_places(size: Extent, hops: Strides, table: Pointer) -> None:
     at = Var(0)
     for place in each_place(size):
         table[at] = hops.offset(place)
@@ -138,7 +138,7 @@ def _list_rows(size: Extent, hops: Strides, table: Pointer) -> None:
 def list_rows(size: Extent, pitches: Strides, axes: Sequence[Taps], table: Pointer) -> Int:
     """Note where each position of a box starts, and return their number."""
     hops = (pitch * taps.hop for pitch, taps in zip(pitches[2:], axes, strict=True))
-    _list_rows(size, Strides(pitches.samples, 0, *hops), table)
+    list_places(size, Strides(pitches.samples, 0, *hops), table)
     return size.volume
 
 
