@@ -199,6 +199,8 @@ class Conv:
     DOT_LENGTH = 1024  # positions of a box whose rows of the small side stay in the first-level cache
     SMALL_CHANNELS = 64  # whose rows stay in the second
     PART_POSITIONS = 512  # each part of a weight's gradient writes a whole weight, which then costs under 2%
+    PLANE_BLOCK = 2048  # outputs of a depthwise unit, whose sums stay in the first-level cache
+    PLANE_ROWS, PLANE_STEP = 4, 10  # cycles of its tile: finding its rows, and the masked products of one step
     LONG_FILTER = 32  # taps along the width, beyond which a copy of the input for each would outgrow the caches
 
 
@@ -206,8 +208,10 @@ class ConvChannels:
     """Convolutions with vectors along the channels."""
 
     ROWS = 25, 50, 100, 200  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
-    DEPTHWISE_ROWS = *ROWS, 400, 800  # with so few products, copying the halo is much of the time
-    EXPANDED_ROWS, EXPANDED_PLANES = (*DEPTHWISE_ROWS, 1600), 8  # where the halo is computed again
+    FEW_TERMS = 160  # of a light sum, such as a first layer's
+    LIGHT_ROWS = *ROWS, 400, 800  # with so few products, copying the halo is much of the time
+    LIGHT_WIDEST = 256  # of such a box: long rows are copied faster, and end on fewer low tiles
+    EXPANDED_ROWS, EXPANDED_PLANES = (*LIGHT_ROWS, 1600), 8  # where the halo is computed again
     EXPANDED_BYTES = L2_BYTES // 2  # of such a slab
     EXPANDED_BYTES_PER_CYCLE = 32  # what reading its input, or a slab that outgrows the cache, adds to the arithmetic
     WIDEST = 64  # of a box with several rows, whose halo is then small on every side
@@ -228,7 +232,7 @@ class ConvChannels:
     ROW, TILE, UNIT = 50, 40, 500  # in cycles: starting on a row of pixels, on a tile, and on a unit
     PACKED_TERMS, TRANSFORMED_TERMS = 128, 4  # of a unit's panel, so that a narrow filter still occupies a large team
     FILTER_BYTES_PER_CYCLE = 8  # what streaming a filter adds to the arithmetic that it overlaps with
-    STRAGGLE_PERCENT = 20  # of somebody's last unit, which the team waits for
+    STRAGGLE_PERCENT = 30  # of somebody's last unit, which the team waits for
     USUAL_BATCH = 4  # over which a filter's preparation is spread, since the method must not depend on the real one
 
 

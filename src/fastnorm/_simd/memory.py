@@ -183,7 +183,7 @@ class Pointer:
         first = self + index.at
         if index.count is None:
             return first._load(index.lanes)
-        if self.element.stored == I16 and target.current.masked_loads and not target.current.mask_registers:
+        if self._loads_by_pairs:
             return first._load_by_pairs(index)
         return first._masked_load(index.mask)
 
@@ -205,10 +205,26 @@ class Pointer:
         """The first elements, with zeros where `mask` is false."""
         return self.element.decode(self._masked_load(mask))
 
+    def between(self, low: Value, high: Value, lanes: int) -> Value:
+        """The first elements, with zeros in the lanes before `low` and from `high` on. Both are I32."""
+        if not self._loads_by_pairs:
+            return self.masked((iota(lanes) >= low) & (iota(lanes) < high))
+        pairs = iota(lanes // 2) * 2
+        stored = Var(self._masked_load((pairs >= low) & (pairs + 1 < high), I32).view(I16))
+        with when(low < high):
+            for end in low, high - 1:
+                stored.set(select(iota(lanes, I16) == end.to(I16), (self + end.to(I64))._load(0), stored))
+        return self.element.decode(stored.get())
+
     def prefetch(self, offset: Int = 0, write: bool = False) -> None:
         """Ask for a cache line. Any address is safe."""
         address = builder().bitcast((self + offset).node, I8.as_pointer())
         call_llvm("prefetch.p0", ir.VoidType(), address, I32(int(write)), I32(3), I32(1))
+
+    @property
+    def _loads_by_pairs(self) -> bool:
+        """AVX2 masks no load of 16 bits."""
+        return self.element.stored == I16 and target.current.masked_loads and not target.current.mask_registers
 
     def _typed(self, lanes: int) -> Any:
         return builder().bitcast(self.node, shaped(self.element.stored, lanes).as_pointer())
@@ -228,7 +244,6 @@ class Pointer:
         return _fenced(Value(call_llvm(f"masked.load.{type_suffix(vector)}.p0", vector, *arguments)))
 
     def _load_by_pairs(self, span: Span) -> Value:
-        """AVX2 masks no load of 16 bits."""
         count = span.length
         pairs = self._masked_load(iota(span.lanes // 2) < (count >> 1).to(I32), I32).view(I16)
         return select(iota(span.lanes, I16) == (count - 1).to(I16), (self + (count - 1))._load(0), pairs)

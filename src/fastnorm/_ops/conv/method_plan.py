@@ -13,6 +13,7 @@ from fastnorm._ops.conv.channels.forward_plan import ChannelMethod
 from fastnorm._ops.conv.channels.gradient_plan import correlate_by_channels
 from fastnorm._ops.conv.minimal_filters import F2, F4
 from fastnorm._ops.conv.positions.gather_plan import convolve_by_positions, position_cycles
+from fastnorm._ops.conv.positions.planes_plan import convolve_by_planes, plane_cycles, suits_planes
 from fastnorm._ops.conv.positions.weight_gradient_plan import correlate_by_positions
 from fastnorm._ops.conv.problem_plan import Problem, fill_without_sums, has_channels_last
 from fastnorm._ops.conv.taps_plan import Reach, Window, tap_count
@@ -39,13 +40,16 @@ def convolve(plan: Plan, problem: Problem, may_transform: bool, kept: KeptLayout
     samples = 1 if kept else ConvChannels.USUAL_BATCH
     costs = [
         position_cycles(problem, samples, may_transform),
+        plane_cycles(problem, samples) if suits_planes(problem) else 1 << 62,
         *(method.cycles(samples, bool(kept)) for method in methods),
     ]
     (choice,) = cheapest((cost, [index]) for index, cost in enumerate(costs))
     if choice == 0:
         convolve_by_positions(plan, problem, may_transform)
+    elif choice == 1:
+        convolve_by_planes(plan, problem)
     else:
-        methods[choice - 1].run(plan, kept)
+        methods[choice - 2].run(plan, kept)
 
 
 def correlate(

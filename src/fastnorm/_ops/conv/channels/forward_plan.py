@@ -125,7 +125,8 @@ class ChannelMethod:
             write = vectors * (ConvChannels.WRITE + turn)
         cycles += math.prod(block) * phases * write
         if not self._form:
-            return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size * ConvChannels.SLAB_WEIGHT)
+            passes = smaller(ceil_div(channels, self._chunk(rows, channels)), ConvChannels.SLAB_WEIGHT)
+            return with_cache_misses(cycles, math.prod(sizes) * inputs * wide.size * passes)
         transformed = self._components * math.prod(extents(self._left, squares)) * ceil_div(inputs, wide.lanes)
         cycles += (
             transformed * ConvChannels.TRANSFORM_IN + self._components * rows * vectors * ConvChannels.TRANSFORM_OUT
@@ -135,9 +136,13 @@ class ChannelMethod:
     def _boxes(self, whole: Shape) -> Iterator[Shape]:
         """In squares."""
         depths = list(up_to((1, 4, 8), whole[1])) if self._axes[0].span else [1]
-        sizes = ConvChannels.DEPTHWISE_ROWS if self._is_depthwise and not self._in_place else ConvChannels.ROWS
+        sizes, widest = ConvChannels.ROWS, ConvChannels.WIDEST // self._square[3]
+        if self._is_depthwise:
+            sizes = sizes if self._in_place else ConvChannels.LIGHT_ROWS
+        elif not self._form and self._terms <= ConvChannels.FEW_TERMS:
+            sizes, widest = ConvChannels.LIGHT_ROWS, ConvChannels.LIGHT_WIDEST
         for rows, depth in itertools.product(up_to(sizes, math.prod(whole)), depths):
-            yield box_of(whole, rows, depth, ConvChannels.WIDEST // self._square[3])
+            yield box_of(whole, rows, depth, widest)
 
     def _units(self, whole: Shape, squares: Shape, channels: int) -> int:
         return self._groups * math.prod(map(ceil_div, whole, squares)) * ceil_div(self._out_channels, channels)

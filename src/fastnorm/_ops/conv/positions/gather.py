@@ -19,10 +19,12 @@ from fastnorm._ops.conv.taps import Terms
 from fastnorm._ops.gemm import tile
 from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._runtime import tuning
+from fastnorm._runtime.target import CACHE_LINE
 from fastnorm._simd.control import blocks, even_blocks, loop, when
 from fastnorm._simd.element import INDEX
 from fastnorm._simd.memory import Pointer, padded
 from fastnorm._simd.scratch import Buffer
+from fastnorm._simd.shuffle import from_lanes
 from fastnorm._simd.value import Int, Value, ceil_div, minimum, select, unravel
 
 
@@ -45,11 +47,15 @@ def reorder_weight(job: Reorder, start: Value, stop: Value) -> None:
         weights, row = job.weight + job.out_channels.offset(out_channel), job.out.at(out_channel).data
         for first in loop(0, job.in_channels, together):
             channels = [minimum(first + turn, job.in_channels - 1) for turn in range(together)]
+            for at in loop(first * job.taps, (first + together) * job.taps, CACHE_LINE // row.element.size):
+                row.prefetch(job.out.row_stride + at, write=True)  # other cores have read it since
             for tap in loop(job.taps):
                 offset, k, k_stride = (job.table[3 * tap + field] for field in range(3))
                 weights.prefetch((first + 2 * together + tap % together) * job.in_stride + offset)
-                for channel in channels:
-                    row[k + channel * k_stride] = weights[channel * job.in_stride + offset]
+                stored = from_lanes([weights.stored(channel * job.in_stride + offset) for channel in channels])
+                values = weights.element.decode(stored)  # together, since each conversion would wait for the last
+                for lane, channel in enumerate(channels):
+                    row[k + channel * k_stride] = values.lane(lane)
 
 
 class Convolution(NamedTuple):

@@ -66,6 +66,8 @@ def position_cycles(problem: Problem, samples: int, may_transform: bool) -> int:
     work, weights = _Work(tap_count(task.axes), 0, Conv.SHEET), 2 * task.weight.size
     if may_transform and _suits_winograd(task):
         task, work = _in_squares(task)
+    elif _has_three_taps(task.axes[0]):
+        work = work._replace(products=work.products * _planes_met(task) // (3 * task.axes[0].positions))
     whole, wide = task.whole, problem.out.element.wide
     together, height, width = sheet_block(whole, Conv.SHEET // 2, wide.lanes)
     block = together, smaller(whole[1], 4), height, width
@@ -188,19 +190,28 @@ def _by_gathering(plan: Plan, task: _Task) -> None:
     plan.run(gather.convolve, Gather(convolution, offsets), units, task.cycles(taps))
 
 
+def _has_three_taps(axis: Reach) -> bool:
+    return (axis.hop, axis.phases, axis.dilation, axis.number) == (1, 1, 1, 3)
+
+
+def _planes_met(task: _Task) -> int:
+    """By the three taps in depth of all positions. Those that meet the padding are skipped."""
+    depth = task.axes[0]
+    shifts = [depth.offset + tap for tap in range(3)]
+    return sum(smaller(task.x.shape[2] - shift, depth.positions) - larger(-shift, 0) for shift in shifts)
+
+
 def _suits_winograd(task: _Task) -> bool:
     """Judged on one sample, whose bits must not depend on the batch."""
     depth, height, width = task.axes
-    if any((axis.hop, axis.phases, axis.dilation, axis.number) != (1, 1, 1, 3) for axis in (depth, height)):
+    if not (_has_three_taps(depth) and _has_three_taps(height)):
         return False
     if width.phases != 1 or depth.positions * height.positions * width.positions < Conv.WINOGRAD_POSITIONS:
         return False
     _, out_channels, in_channels = task.channels
     products, transforms = out_channels * in_channels * width.number, 2 * Conv.TRANSFORM * (out_channels + in_channels)
-    shifts = [depth.offset + tap for tap in range(3)]
-    planes = sum(smaller(task.x.shape[2] - shift, depth.positions) - larger(-shift, 0) for shift in shifts)
     squares = ceil_div(depth.positions, 2) * ceil_div(height.positions, 2)
-    direct = 3 * planes * height.positions * products
+    direct = 3 * _planes_met(task) * height.positions * products
     return Conv.WINOGRAD_PERCENT * 16 * squares * (products + transforms) < 100 * direct
 
 

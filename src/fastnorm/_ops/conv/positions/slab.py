@@ -19,7 +19,7 @@ from fastnorm._runtime import tuning
 from fastnorm._simd.control import loop, switch, when
 from fastnorm._simd.function import outlined
 from fastnorm._simd.memory import Pointer, Span
-from fastnorm._simd.shuffle import every_other, iota, join
+from fastnorm._simd.shuffle import every_other
 from fastnorm._simd.value import (
     I32,
     Int,
@@ -110,10 +110,6 @@ def _fill_sheet(rows: _Rows, source: Pointer, ahead: Int, sheet: Pointer, step: 
     for index in loop(vectors):
         at = (vectors - 1 - index) * lanes
         low, high = (clamp(end - at, 0, lanes).to(I32) for end in (rows.low, rows.high))
-        masks = [
-            (lane >= low * step) & (lane <= (high - 1) * step)
-            for lane in (iota(lanes) + i * lanes for i in range(step))
-        ]
         for row in loop(rows.number):
             offset, target = rows.table[row], sheet + (row * rows.width + at)
             vector = Var(constant(0, kind, lanes))
@@ -121,7 +117,7 @@ def _fill_sheet(rows: _Rows, source: Pointer, ahead: Int, sheet: Pointer, step: 
                 with when(offset != _PADDING, likely=True):
                     start = source + (offset + at * step)
                     start.prefetch(ahead)
-                    loaded = join([(start + i * lanes).masked(mask) for i, mask in enumerate(masks)])
+                    loaded = start.between(low * step, (high - 1) * step + 1, step * lanes)
                     vector.set((loaded if step == 1 else every_other(loaded)).to(kind))
             target.prefetch(rows.sheet_ahead)
             target[Span(0, lanes)] = vector
