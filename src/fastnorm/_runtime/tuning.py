@@ -98,6 +98,7 @@ class Sums:
     SHORT = 32  # an innermost axis under this length does not fill vectors on its own
     SHORTEST_IN_BAND, LONGEST_IN_BAND = 5, 4096  # rows that are best summed a few side by side
     TINY = 24  # the longest row that is one tree of short vectors; a multiple of TREE
+    FEW_ROWS = 24  # that are read side by side: more streams would defeat the prefetcher
     MANY_ROWS = 512  # of 16 elements or more: the fewest that repay joining them
     FOLDED = 256  # the width to which short rows are joined, to fill vectors
     BLOCK = 1024  # float64 sums that stay in the first-level cache

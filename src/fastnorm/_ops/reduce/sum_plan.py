@@ -26,9 +26,9 @@ from fastnorm._ops.reduce.sums import (
 )
 from fastnorm._plan.blocks import even_block
 from fastnorm._plan.operand import Operand, contiguous_strides, merge_axes
-from fastnorm._plan.plan import Plan, memory_cycles
-from fastnorm._plan.size import floor_power, larger, smaller
-from fastnorm._runtime.tuning import Sums
+from fastnorm._plan.plan import Plan, memory_cycles, planned
+from fastnorm._plan.size import choose, flag, floor_power, larger, smaller
+from fastnorm._runtime.tuning import PAGE_BYTES, Sums
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.memory import Pointer
 from fastnorm._simd.value import ceil_div
@@ -145,6 +145,13 @@ def _repeats(period: int, count: int) -> int:
     return repeats - repeats % 16 * (repeats > 16)
 
 
+def _has_few_rows(job: Sum, row: _Axis, size: int) -> bool:
+    if (job.x.walk.inner_axes, row.stride, row.out_stride, job.shrinkage) != (0, 1, 1, 1):
+        return False
+    is_crowded = planned(job.x.walk.stride) * size % (PAGE_BYTES // 2) == 0  # in a few sets of the cache
+    return planned(job.rows) <= choose(is_crowded, Sums.TREE, Sums.FEW_ROWS)
+
+
 def _sum_down(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor: int) -> None:
     step = layout[-1].stride
     group = 1 if layout[-1].out_stride else layout.pop().size
@@ -159,7 +166,9 @@ def _sum_down(plan: Plan, x: Operand, layout: list[_Axis], out: Operand, divisor
     def run(start: Operand, outer_axes: list[_Axis], repeats: int, part: int, partials: Pointer) -> None:
         row = _Axis(period * repeats, step, columns.out_stride)
         block = smaller(even_block(row.size, Sums.BLOCK, 16 * group), row.size)
-        job = SumDown(_job(start, outer_axes, row, out, divisor, part, partials), row.out_stride, block, repeats, group)
+        whole = _job(start, outer_axes, row, out, divisor, part, partials)
+        is_few = (repeats, group, rest) == (1, 1, 0) and _has_few_rows(whole, row, x.element.size)
+        job = SumDown(whole, row.out_stride, block, repeats, group, flag(is_few))
         units = _outers(outer_axes) * ceil_div(_summed_rows(outer_axes), part) * ceil_div(row.size, block)
         plan.run(sum_down, job, units, _cycles(x, outer_axes, row, units) + _outers(outer_axes) * row.size // 2)
 

@@ -14,7 +14,7 @@ from fastnorm._ops.common.split import SHRINK
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import cases, loop, repeat_while, switch, when
 from fastnorm._simd.element import FLOAT64
-from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.memory import Pointer, Span, advance, spans
 from fastnorm._simd.scratch import Buffer
 from fastnorm._simd.shuffle import any_lane, fold, fold_each, widened
 from fastnorm._simd.value import (
@@ -196,6 +196,7 @@ class SumDown(NamedTuple):
     block: Int  # of a row's elements in a unit
     repeats: Int  # runs of the kept columns in a row
     group: Int  # neighbouring terms that make one kept column
+    has_few_rows: Int  # evenly spaced and contiguous, like the results, and neither joined nor shrunk
 
     def scratch(self) -> list[Buffer]:
         sums = Buffer(FLOAT64, self.block + _SLACK)
@@ -233,6 +234,23 @@ def _fold_columns(sums: Pointer, count: Value, repeats: Int, group: Int) -> Valu
     return period // group
 
 
+def _sum_few_rows(job: Sum, x: Rows, column: Int, count: Int, out: Pointer) -> Value:
+    """In one pass, with the order of `_add_rows` and the sums in registers. Return whether all are finite."""
+    lanes, is_finite_so_far = 2 * x.data.element.lanes, Var(True)
+    for span in spans(count, lanes):
+        total, row, address = Var(constant(0, F64, lanes)), Var(0), Var((x.data + column).address)
+        for tree in TREE, 4, 2, 1:
+            with repeat_while(lambda: row + tree <= job.rows):
+                rows = [advance(address, x.data.element, x.walk.stride) for _ in range(tree)]
+                total += pairwise([terms[span] for terms in rows]).to(F64)
+                row += tree
+        is_finite_so_far.set(is_finite_so_far & is_finite(fold(total.get())))
+        with when(job.divisor != 1):
+            total.set(total / as_value(job.divisor).to(F64))
+        out[span] = total
+    return is_finite_so_far.get()
+
+
 def sum_down(down: SumDown, start: Value, stop: Value, sums: Pointer, retried: Pointer, buffer: Pointer) -> None:
     job = down.sum
     for unit in loop(start, stop):
@@ -240,13 +258,17 @@ def sum_down(down: SumDown, start: Value, stop: Value, sums: Pointer, retried: P
         x, column = job.terms(outer), block * down.block
         count = minimum(job.width - column, down.block)
         extent = part * job.part, minimum((part + 1) * job.part, job.rows), column, count
-        _add_rows(x, *extent, sums, buffer, 1.0)
-        with when(_scale(sums, count, job.scale), likely=False):
-            _add_rows(x, *extent, retried, buffer, SHRINK)
-            _mend(sums, retried, count, job.scale / SHRINK)
-        kept = _fold_columns(sums, count, down.repeats, down.group)
-        for out, divisor in job.targets(part, outer):
-            _store(out + column // down.group * down.out_step, down.out_step, sums, kept, divisor)
+        is_done = Var(False)
+        with when(down.has_few_rows != 0):
+            is_done.set(_sum_few_rows(job, x, column, count, job.out + (job.out_walk.offset(outer) + column)))
+        with when(~is_done):
+            _add_rows(x, *extent, sums, buffer, 1.0)
+            with when(_scale(sums, count, job.scale), likely=False):
+                _add_rows(x, *extent, retried, buffer, SHRINK)
+                _mend(sums, retried, count, job.scale / SHRINK)
+            kept = _fold_columns(sums, count, down.repeats, down.group)
+            for out, divisor in job.targets(part, outer):
+                _store(out + column // down.group * down.out_step, down.out_step, sums, kept, divisor)
 
 
 def _store(out: Pointer, step: Int, sums: Pointer, count: Int, divisor: Float) -> None:

@@ -3,7 +3,7 @@
 The integers are exact and the blocks are added in order, so an output's bits depend on its row and its column alone.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fastnorm._ops.common.matrices import Block, panel_width
 from fastnorm._ops.gemm.quantized.expanding import expand, expanded, expanded_blocks
@@ -42,13 +42,15 @@ def _tallest(format: Format) -> int:
 class _Lookahead:
     """Prefetches as many cache lines as a tile reads. Several tiles on one panel share out the next panel."""
 
-    def __init__(self, first: Pointer, tiles: Value) -> None:
-        self._address, self._tiles = Var(first.address), tiles
+    def __init__(self, format: Format, tiles: Value) -> None:
+        self._address = Var(0)
+        sizes = ceil_div(format.header_bytes, format.blocks), cast(int, format.code_bytes(format.step))
+        self.fields, self.step = ((nbytes, ceil_div(nbytes, tiles)) for nbytes in sizes)
 
-    def pace(self, nbytes: int) -> Value:
-        return (self._tiles + (nbytes - 1)) // self._tiles
+    def start_at(self, first: Pointer) -> None:
+        self._address.set(first.address)
 
-    def fetch(self, nbytes: int, pace: Value) -> None:
+    def fetch(self, nbytes: int, pace: Int) -> None:
         wanted = advance(self._address, BYTE, pace)
         for offset in range(0, nbytes, CACHE_LINE):
             wanted.prefetch(offset)
@@ -64,16 +66,13 @@ def _multiply_tile(
     weight: Quantized, height: int, a: Block, b: Stretch, c: Block, addend: Block, ahead: _Lookahead
 ) -> None:
     format, columns = weight.format, vectors()
-    field_bytes, step_bytes = ceil_div(format.header_bytes, format.blocks), format.code_bytes(format.step)
-    assert isinstance(step_bytes, int)
-    field_pace, step_pace = ahead.pace(field_bytes), ahead.pace(step_bytes)
     rows = [a.at(i).data.opaque() for i in range(height)]
     for index in loop(b.blocks):
         block, first = weight.at(b.panel, b.first + index), index * block_words(weight.block)
-        ahead.fetch(field_bytes, field_pace)
+        ahead.fetch(*ahead.fields)
         sums = [[_new_sum(format, row[first + START].splat(span.lanes)) for span in columns] for row in rows]
         for k, step in block.steps():
-            ahead.fetch(step_bytes, step_pace)
+            ahead.fetch(*ahead.step)
             for group in range(format.step // GROUP):
                 codes = [step.codes(group, span) for span in columns]
                 for row, row_sums in zip(rows, sums, strict=True):
@@ -101,8 +100,9 @@ def _multiply_panel(
     """Meanwhile, prefetch this many bytes from the address that is `wanted`."""
     tallest = _tallest(weight.format)
     address, share = Var(wanted), nbytes // as_value(ceil_div(rows, tallest))
+    ahead = _Lookahead(weight.format, b.blocks * weight.block_bytes // share)
     for i, height in row_tiles(rows, tallest, min(lowest, tallest - 2)):
-        ahead = _Lookahead(advance(address, BYTE, share), b.blocks * weight.block_bytes // share)
+        ahead.start_at(advance(address, BYTE, share))
         _multiply_tile(weight, height, a.at(i), b, c.at(i), addend.at(i), ahead)
 
 
