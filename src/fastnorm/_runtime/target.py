@@ -82,6 +82,7 @@ def model_name() -> str:
 
 current = _detect()
 
+REGISTER_BYTES = current.vector_bytes  # of this CPU, whichever shape the kernels are given
 CACHE_LINE = 64
 L2_BYTES = _cache_bytes(2, 512 << 10)
 # A core can count on no more of a large shared cache than this.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastnorm._runtime import target
+from fastnorm._simd.shuffle import in_step
 from fastnorm._simd.value import F32, F64, I32, I64, Float, Kind, Value, clamp, constant, fma, maximum, minimum, select
 
 
@@ -62,7 +63,7 @@ _HEADROOM = 64  # bits moved from the polynomial to the power of two, which so r
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = fma(total, x, coefficient)
+        total = fma(in_step(total), x, coefficient)
     return total
 
 

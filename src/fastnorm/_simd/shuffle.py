@@ -30,6 +30,22 @@ def join(vectors: Sequence[Value]) -> Value:
     return pairwise(vectors, lambda a, b: shuffle(a, b, range(2 * a.lanes)))
 
 
+def in_step(vector: Value) -> Value:
+    """All its registers are complete at this point, at the cost of no instruction.
+
+    LLVM would finish a long formula on one register before it starts on the next, and so wait out every latency.
+    """
+    count = vector.lanes * bits_of(vector.kind) // (8 * target.REGISTER_BYTES)
+    if count not in (2, 4) or not (target.IS_X86 or target.IS_ARM):
+        return vector
+    parts, register = split(vector, vector.lanes // count), "w" if target.IS_ARM else "v"
+    types = [each.type for each in parts]
+    constraints = ",".join([f"={register}"] * count + [str(index) for index in range(count)])
+    signature = ir.FunctionType(ir.LiteralStructType(types), types)
+    tied = builder().asm(signature, "", constraints, [each.node for each in parts], side_effect=False)
+    return join([Value(builder().extract_value(tied, index)) for index in range(count)])
+
+
 def from_lanes(scalars: Sequence[Value]) -> Value:
     node = ir.Constant(shaped(scalars[0].kind, len(scalars)), ir.Undefined)
     for index, scalar in enumerate(scalars):
