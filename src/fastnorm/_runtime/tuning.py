@@ -182,6 +182,7 @@ class Attention:
 
 class Conv:
     SHEET = 384  # positions: enough tiles to spread the cost of fetching their weights
+    FEW_THREADS = 8  # more repay trying smaller sheets, to give each as many boxes
     MOST_PLANES = 16  # of a box: its halo in depth is then small
     SLAB_BYTES = 1 << 20  # beyond this, a slab is read from the shared cache
     AHEAD = 6 << 10  # bytes of a slab whose input is on its way: enough to cover the latency of memory

@@ -5,8 +5,8 @@
     dscores = scale * weights * (slopes - sum(dy * y))      dq += dscores.T @ k
 
 A unit is one part of a key head's blocks of queries, on one range of its keys. With all the keys, it makes all three
-gradients in one pass. A larger team takes two passes: dq by single blocks, then dk and dv by short ranges. Either way
-each sum has the same terms in the same order, and so the same bits.
+gradients in one pass. Heads that would leave some of a team idle take two passes in one launch: dk and dv by short
+ranges, and dq by single blocks. Either way each sum has the same terms in the same order, and so the same bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -74,6 +74,9 @@ class Pull(NamedTuple):
     group: Int  # query heads of a key head
     parts: Int
     range_keys: Int
+    first_head: Int = 0  # of the key heads that the units share
+    key_units: Int = 1 << 62  # those after them each make dq for one block, and these then leave it alone
+    splits_dq: Int = 0
 
     def block_shapes(self) -> list[tuple[Int, Int]]:
         """Of the fields of `_Blocks`."""
@@ -228,18 +231,49 @@ def _target(heads: Heads, index: Int) -> Block:
     return Block(heads.view(index).data, heads.row_stride)
 
 
-def pull_back(pull: Pull, start: Value, stop: Value, *scratch: Pointer) -> None:
-    job, lanes, shapes = pull.attention, backward_queries(pull.attention.wide), pull.block_shapes()
+def _only_if(heads: Heads, is_wanted: Bool) -> Heads:
+    walk = heads.walk
+    walk = walk._replace(stride=select(is_wanted, walk.stride, 0), inner_axes=select(is_wanted, walk.inner_axes, 0))
+    return heads._replace(
+        data=heads.data.only_if(is_wanted), walk=walk, row_stride=select(is_wanted, heads.row_stride, 0)
+    )
+
+
+def _share_of(pull: Pull, unit: Value) -> tuple[Pull, Value]:
+    """What a unit makes, and its index among its like."""
+    job, is_for_keys = pull.attention, unit < pull.key_units
+    own = pull._replace(
+        dq=_only_if(pull.dq, ~is_for_keys | (pull.splits_dq == 0)),
+        dk=_only_if(pull.dk, is_for_keys),
+        dv=_only_if(pull.dv, is_for_keys),
+        parts=select(is_for_keys, pull.parts, pull.group * ceil_div(job.queries, backward_queries(job.wide))),
+        range_keys=select(is_for_keys, pull.range_keys, job.keys),
+    )
+    return own, select(is_for_keys, unit, unit - pull.key_units)
+
+
+def _turns(part: Value, parts: Int, blocks: Int) -> Iterator[Value]:
+    """The parts take the blocks from the last to the first, to and fro: a causal mask then gives them equal work."""
+    turn, step = Var(part), Var(2 * (parts - part) - 1)
+    with repeat_while(lambda: turn < blocks):
+        yield turn.get()
+        turn += step
+        step.set(2 * parts - step)
+
+
+def pull_back(whole: Pull, start: Value, stop: Value, *scratch: Pointer) -> None:
+    job, lanes, shapes = whole.attention, backward_queries(whole.attention.wide), whole.block_shapes()
     held = _Blocks(*(Block(buffer, stride) for buffer, (_, stride) in zip(scratch, shapes, strict=False)))
     careful, query_blocks = scratch[len(shapes) :], ceil_div(job.queries, lanes)
     *_, y_buffer, _ = careful
     for unit in loop(start, stop):
-        key_head, part, key_range = unravel(unit, pull.parts, ceil_div(job.keys, pull.range_keys))
+        pull, index = _share_of(whole, unit)
+        key_head, part, key_range = unravel(index, pull.parts, ceil_div(job.keys, pull.range_keys))
+        key_head += pull.first_head
         first_key = key_range * pull.range_keys
         end_key = minimum(first_key + pull.range_keys, job.keys)
         dk, dv = (_target(heads, key_head * pull.parts + part) for heads in (pull.dk, pull.dv))
-        # The parts take turns, from the last block to the first: a causal mask then gives them equal work.
-        for turn in loop(part, pull.group * query_blocks, pull.parts):
+        for turn in _turns(part, pull.parts, pull.group * query_blocks):
             from_last, member = divmod(turn, pull.group)
             first_query = (query_blocks - 1 - from_last) * lanes
             queries = Queries(key_head * pull.group + member, first_query, minimum(job.queries - first_query, lanes))

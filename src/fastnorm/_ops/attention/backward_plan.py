@@ -12,7 +12,7 @@ from fastnorm._ops.reduce.sum_plan import sum_into
 from fastnorm._plan.operand import Operand, absent
 from fastnorm._plan.plan import Plan
 from fastnorm._plan.roles import Input, OptionalInput, OptionalMask, OptionalWords, Output
-from fastnorm._plan.size import floor_power, larger, smaller
+from fastnorm._plan.size import choose, floor_power, larger, smaller
 from fastnorm._runtime import tuning
 from fastnorm._simd.element import FLOAT64
 from fastnorm._simd.value import ceil_div
@@ -24,6 +24,13 @@ def _parts(problem: Problem, blocks: int) -> int:
     """Of the `blocks` of a key head's queries. From the shapes alone, since they order the sums of dk and dv."""
     wanted = ceil_div(_Tuning.BACKWARD_UNITS, problem.items // problem.group)
     return floor_power(larger(1, smaller(wanted, blocks // _Tuning.PART_BLOCKS, _Tuning.MOST_PARTS * problem.group)))
+
+
+def _heads_in_one_pass(key_heads: int, parts: int, team: int) -> int:
+    """It makes five products, and two passes make seven. Those pay for the heads of a round that few would work on."""
+    units = key_heads * parts
+    whole = units // team * team // parts
+    return choose(7 * (key_heads - whole) * parts < 4 * team, whole, key_heads)
 
 
 class _Gradient:
@@ -63,25 +70,17 @@ def _pull(plan: Plan, problem: Problem, job: Attention, dy: Operand, results: Se
     dq, dk, dv = gradients = [_Gradient(plan, problem, *pair) for pair in zip(results, (1, parts, parts), strict=True)]
     pull = Pull(job, problem.stack(dy), dq.heads, dk.heads, dv.heads, problem.group, parts, keys)
     cycles = problem.cycles(3 * problem.depth + 2 * problem.width) + 2 * _Tuning.CYCLES_PER_UNIT * key_heads * blocks
-    units, team = key_heads * parts, plan.team(cycles)
+    team = plan.team(cycles)
     for_queries, for_keys = dq.heads is not dq.unwanted, dk.heads is not dk.unwanted or dv.heads is not dv.unwanted
-    ranges = smaller(ceil_div(_Tuning.UNITS_PER_THREAD * team, units), ceil_div(keys, KEYS))
-    range_keys = ceil_div(keys, ranges)
-    key_units = units * ceil_div(keys, range_keys)
-
-    def share(count: int) -> int:
-        """Of the work, in thousandths, for the busiest thread."""
-        return 1000 * ceil_div(count, team) // count
-
-    # One pass makes five products. The pass for dq makes three, and the other four.
-    if for_queries and for_keys and 5 * share(units) <= 3 * share(key_heads * blocks) + 4 * share(key_units):
-        plan.run(pull_back, pull, units, cycles)
-    else:
-        if for_queries:
-            by_blocks = pull._replace(dk=dk.unwanted, dv=dv.unwanted, parts=blocks)
-            plan.run(pull_back, by_blocks, key_heads * blocks, cycles * 3 // 5)
-        if for_keys:
-            plan.run(pull_back, pull._replace(dq=dq.unwanted, range_keys=range_keys), key_units, cycles * 4 // 5)
+    whole = _heads_in_one_pass(key_heads, parts, team) if for_queries and for_keys else 0
+    plan.run(pull_back, pull, whole * parts, cycles // key_heads * whole)
+    if rest := key_heads - whole:
+        ranges = smaller(ceil_div(_Tuning.UNITS_PER_THREAD * team, rest * parts), ceil_div(keys, KEYS))
+        range_keys = ceil_div(keys, ranges)
+        key_units = for_keys * rest * parts * ceil_div(keys, range_keys)
+        split = pull._replace(range_keys=range_keys, first_head=whole, key_units=key_units, splits_dq=1)
+        products = 3 * for_queries + 4 * for_keys
+        plan.run(pull_back, split, key_units + for_queries * rest * blocks, cycles // key_heads * rest * products // 5)
     for each in gradients:
         each.finish()
 

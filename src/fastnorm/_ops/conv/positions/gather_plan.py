@@ -118,10 +118,11 @@ def _unit_cost(task: _Task, work: _Work, layout: SlabLayout, channel_block: int)
     return with_cache_misses(cycles, slab_bytes)
 
 
-def _layouts(task: _Task, work: _Work) -> Iterator[tuple[Shape, int]]:
+def _layouts(task: _Task, work: _Work, threads: int) -> Iterator[tuple[Shape, int]]:
     """Blocks of positions, each with the gaps of its slab."""
     whole, lanes, taps = task.whole, task.out.element.lanes, task.axes[2].number
-    sizes = up_to((Conv.SHEET * twelfths // 12 for twelfths in (2, 4, 6, 9, 12)), whole[0] * whole[2] * whole[3])
+    shares = (2, 4, 5, 8, 12, 18, 24) if threads > Conv.FEW_THREADS else (4, 8, 12, 18, 24)
+    sizes = up_to((Conv.SHEET * share // shares[-1] for share in shares), whole[0] * whole[2] * whole[3])
     sheets = [sheet_block(whole, size, lanes) for size in reversed(list(sizes))]
     if taps > Conv.LONG_FILTER:  # a lone row wastes no sums on its gap
         sheets.append((1, 1, sheets[0][2]))
@@ -142,7 +143,7 @@ def _units(plan: Plan, task: _Task, work: _Work) -> tuple[SlabLayout, int]:
     channel_blocks = [out_channels, *(even_block(out_channels, ceil_div(out_channels, n), tile.ROWS) for n in ways)]
 
     def candidates() -> Iterator[tuple[int, Shape]]:
-        for block, most_gap in _layouts(task, work):
+        for block, most_gap in _layouts(task, work, plan.threads):
             layout = SlabLayout(task.x, task.axes, block, wide, most_gap)
             boxes = groups * math.prod(map(ceil_div, task.whole, block))
             for channels in channel_blocks:
