@@ -101,6 +101,38 @@ def test_what_reads_across_positions(pool, skips):
     assert is_skipped(fast) == skips
 
 
+class Wrapper(nn.Module):
+    def __init__(self, masks):
+        super().__init__()
+        self.encoder, self.masks = built("BertModel"), masks
+
+    def forward(self, ids, mask):
+        hidden = self.encoder(ids, mask)[0]
+        return (hidden * mask[..., None] if self.masks else hidden).mean(1)
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_giving_up_hidden_positions_leaves_a_wrappers_pooling_as_it_was(masks):
+    model, inputs = Wrapper(masks).eval(), batch("right")
+    fast = ft.optimize(model, skip_padding=True)
+    assert_close(fast(*inputs), model(*inputs), **CLOSE)
+    assert is_skipped(fast) == masks
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_a_sentence_embedder_skips_unless_a_stage_reads_across_positions(tmp_path, convolves):
+    embedders = pytest.importorskip("sentence_transformers")
+    stages = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+    built("BertModel").save_pretrained(tmp_path)
+    words = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    between = [stages.CNN(32, 32, [3])] * convolves
+    model = embedders.SentenceTransformer(modules=[stages.Transformer(str(tmp_path)), *between, stages.Pooling(32)])
+    fast, texts = ft.optimize(model, skip_padding=True), ["a " * 9, "a"]
+    assert_close(fast.encode(texts), model.encode(texts), **CLOSE)
+    assert is_skipped(fast) != convolves
+
+
 class Handwritten(nn.Module):
     """Its products come first and do not merge, and it reads its sizes from its input."""
 

@@ -22,6 +22,9 @@ CONSTANTS = {
     "filter": (4, 4, 3, 3),
     "channels": (4, 1, 1),
     "four": (4,),
+    "widening": (40, 4, 1, 1),
+    "narrowing": (2, 4, 1, 1),
+    "taps": (40, 1, 3, 3),
 }
 
 
@@ -86,6 +89,10 @@ REPEATED = "Reshape(Expand({}, [2, 2, 2, 4, 4]), [2, 4, 4, 4])".format
 TILED = "Reshape(Expand(Reshape({}, [2, 1, 2, 4, 4]), [2, 2, 2, 4, 4]), [2, 4, 4, 4])".format
 HALF = "Slice({}, [{}], [{}], [-1])".format
 GROUPS = "Reshape(InstanceNormalization(Reshape(image, [2, 4, -1]), four, four), {})".format
+
+WIDE = "Conv(image, widening)"
+DEPTHWISE = "Conv({}, taps, group=40, pads=[1, 0, 2, 1])".format
+MEANS = "ReduceMean(q, [2, 3])"
 
 # For each rule, the graphs that it fits and the near misses.
 CASES = {
@@ -178,6 +185,25 @@ CASES = {
             "Conv(Pad(image, [0, 0, 1, 2, 0, 0, 0, 1], 1), filter)",
             "Conv(Pad(image, [1, 0, 1, 1, 0, 0, 1, 1]), filter)",
             "ConvTranspose(Pad(image, [0, 0, 1, 1, 0, 0, 1, 1]), filter)",
+        ],
+    ),
+    "expansion fused": (
+        [DEPTHWISE(WIDE), DEPTHWISE(f"Relu({WIDE})"), DEPTHWISE(f"(y := {WIDE}) * Sigmoid(y)")],
+        [
+            f"{DEPTHWISE(f'y := {WIDE}')}, y",
+            DEPTHWISE(f"{WIDE} + mask"),
+            DEPTHWISE("Conv(image, widening, pads=[1, 1, 1, 1])"),
+            DEPTHWISE("Conv(image, widening, strides=[2, 1])"),
+            f"ConvTranspose({WIDE}, taps, group=40)",
+        ],
+    ),
+    "gate folded": (
+        [f"Conv(image * Sigmoid({MEANS}), narrowing) + mask", f"Conv(HardSigmoid({MEANS}) * image, narrowing) + 1"],
+        [
+            f"Conv(image * {MEANS}, narrowing)",
+            "Conv(image * Sigmoid(q), narrowing)",
+            f"Conv(mask * Sigmoid({MEANS}), narrowing)",
+            f"Conv(image * Sigmoid({MEANS}), narrowing, strides=[2, 2])",
         ],
     ),
     "product merged": (["x @ w1, Relu(x @ w2)"], ["x @ w1, z @ w2", "x @ w1, x @ fed"]),

@@ -84,11 +84,15 @@ def _make_a_block(module: nn.Module) -> None:
         _give_class(module, Block)
 
 
-def _whole_models(module: nn.Module) -> list[nn.Module]:
-    """The outermost of `transformers`. A block within one has a caller that may read its hidden positions."""
-    if hasattr(module, "base_model_prefix") and hasattr(module, "config"):
-        return [module]
-    return [each for child in module.children() for each in _whole_models(child)]
+def _pooled_by_the_mask(model: nn.Module) -> list[nn.Module]:
+    """The encoder of a usual sentence embedder. Any other block has a caller that may read its hidden positions."""
+    stages = [original_class(each) if isinstance(each, Block) else type(each) for each in (model, *model.children())]
+    if any(not kind.__module__.startswith("sentence_transformers.") for kind in stages):
+        return []
+    names = [kind.__name__ for kind in stages[1:]]
+    if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= {"Dense", "Dropout", "LayerNorm", "Normalize"}:
+        return []
+    return list(next(model.children()).children())
 
 
 def optimize(model: _Model, *, quantize: Quantize = None, skip_padding: bool = False, inplace: bool = False) -> _Model:
@@ -132,7 +136,7 @@ def optimize(model: _Model, *, quantize: Quantize = None, skip_padding: bool = F
             _make_a_block(module)
             vars(module).pop(SKIPS_PADDING, None)
             Runner.forget(module)
-        for whole in (fast, *_whole_models(fast)) if skip_padding else ():
+        for whole in (fast, *_pooled_by_the_mask(fast)) if skip_padding else ():
             vars(whole)[SKIPS_PADDING] = True
     return fast
 

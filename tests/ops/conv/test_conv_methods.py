@@ -14,22 +14,26 @@ from fastnorm._ops.common.epilogue import ACTIVATIONS
 from fastnorm._ops.conv import method_plan
 from fastnorm._ops.conv.channels.forward_plan import ChannelMethod
 from fastnorm._plan import recipes
+from fastnorm._runtime import target
 
 # The form of Winograd's method along channels: none, F(2, 3) and F(4, 3) on two axes, and F(4, 3) on one.
 POSITIONS, DIRECT, SMALL_SQUARES, LARGE_SQUARES, RUNS_OF_4 = None, 0, 1, 2, 3
+PLANES = "planes"
 each_direction = pytest.mark.parametrize("kind", ["conv", "conv_transpose"])
 
 
 @pytest.fixture
 def force(monkeypatch):
     """Make the planner take one way wherever it can serve, and return the list of the calls that it did."""
-    forms, run = ChannelMethod.forms, ChannelMethod.run
+    forms, run, by_planes = ChannelMethod.forms, ChannelMethod.run, method_plan.convolve_by_planes
 
     def choose(form):
         served = []
         monkeypatch.setattr(ChannelMethod, "forms", lambda *given: [form] * (form in forms(*given)))
         monkeypatch.setattr(ChannelMethod, "run", lambda *given: (run(*given), served.append(form)))
         monkeypatch.setattr(method_plan, "position_cycles", lambda *_: 1 << 60)
+        monkeypatch.setattr(method_plan, "plane_cycles", lambda *_: 0 if form is PLANES else 1 << 61)
+        monkeypatch.setattr(method_plan, "convolve_by_planes", lambda *given: (by_planes(*given), served.append(form)))
         monkeypatch.setattr(method_plan, "_suits_channels", lambda *_: form is not POSITIONS)
         recipes.forget()
         return served
@@ -96,6 +100,26 @@ def test_sliding_windows(rng, force, kind, activation):
         expected = getattr(ref, f"{kind}2d")(x, weight, bias, **options)
         for layout in last, np.asarray:
             assert_exact(getattr(fn, f"{kind}2d")(layout(x), weight, bias, **options, order="K"), expected, f32, kernel)
+
+
+@pytest.mark.every_kernel
+@each_direction
+@pytest.mark.parametrize("dtype", [f32, f64])
+def test_planes_read_where_they_lie(rng, force, kind, dtype):
+    """Every tail of a row, several blocks of rows, and a NaN that only its own windows may see."""
+    served = force(PLANES)
+    for width in (*range(1, 20), 33, 700):
+        rank, stride = 1 + width % 3, 1 + (kind == "conv") * int(rng.integers(2))
+        size, kernel = (3, 11, width)[-rank:], rng.integers(1, 6, rank).tolist()
+        options = {"stride": stride, "dilation": int(rng.integers(1, 4 - stride)), "padding": "same", "groups": 3}
+        x = integers(rng, (2, 3, *size[:-1], width + 2), dtype)
+        x[..., [0, -1]] = x.flat[x.size // 2 + 1] = np.nan
+        arrays = x[..., 1:-1], integers(rng, (3, 1, *kernel), dtype), integers(rng, 3, dtype)
+        convolve, twin = (getattr(module, f"{kind}{rank}d") for module in (fn, ref))
+        y = integers(rng, twin(*arrays, **options).shape, dtype)
+        expected = twin(*arrays, **options, residual=y, activation="relu")
+        assert_array_equal(convolve(*arrays, **options, residual=y, activation="relu", out=y), expected, str(options))
+    assert bool(served) == target.current.masked_loads
 
 
 @each_direction

@@ -54,7 +54,8 @@ def _gated(conv: Node, x: Node, gate: Node) -> Node | None:
     return moves.move_axis(y, -1, 1) + residual if residual else moves.move_axis(y, -1, 1)
 
 
-_scaled = (var("x") * op("sigmoid").named("gate")).alone
+_gate = op("sigmoid") | op("min", op("relu"), 1)
+_scaled = (var("x") * _gate.named("gate")).alone
 
 LIGHT_CONVOLUTIONS = Rules(
     Rule(

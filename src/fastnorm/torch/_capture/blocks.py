@@ -39,7 +39,7 @@ class Runner(Learned):
                 self.reason = "it holds TorchScript"
             elif foreign is None:
                 self._way = Recorded(self.module, skip_padding=skips)
-            elif is_worth_tracing(self.module):
+            elif skips or is_worth_tracing(self.module):  # only the whole shows whether its pooling reads padding
                 self._way = Traced(self.module, skips)
             else:
                 self.reason = (
