@@ -18,6 +18,7 @@ _Planned = TypeVar("_Planned")
 
 def _with_layouts(at: Placement, weight: Node, options: Options, plan: Callable[[KeptLayouts], _Planned]) -> _Planned:
     """Plan again with each layout that the planner asks for."""
+    assert weight.constant
     kept, wanted = weights.Filter(weight.constant, options.groups, options.transposed), list[FilterLayout]()
     while True:
         try:

@@ -209,7 +209,8 @@ class Conv:
 class ConvChannels:
     """Convolutions with vectors along the channels."""
 
-    ROWS = 25, 50, 100, 200  # of a box's product: the fewest repay fetching the filter, and the most fill the cache
+    # Of a box's product: the fewest repay fetching the filter, and the most fill the cache.
+    ROWS: tuple[int, ...] = 25, 50, 100, 200
     FEW_TERMS = 160  # of a light sum, such as a first layer's
     LIGHT_ROWS = *ROWS, 400, 800  # with so few products, copying the halo is much of the time
     LIGHT_WIDEST = 256  # of such a box: long rows are copied faster, and end on fewer low tiles

@@ -143,7 +143,7 @@ def test_empty_axes(rng, sizes):
     assert_close(logsumexp, np.logaddexp.reduce(q @ k.mT / 4, -1), f64, compute=f32)
 
 
-@pytest.mark.parametrize(("heads", "queries", "keys"), [((1, 1), 600, 600), ((6, 2), 150, 400), ((2, 2), 500, 200)])
+@pytest.mark.parametrize(("heads", "queries", "keys"), [((1, 1), 600, 600), ((6, 2), 150, 400), ((3, 3), 260, 200)])
 def test_bits_depend_on_neither_the_passes_nor_the_needs(rng, heads, queries, keys):
     dy, q, k, v = draw(rng, queries, keys, heads=heads)
     q[0, 100:110] *= 40  # weights that underflow

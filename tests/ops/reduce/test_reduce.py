@@ -118,6 +118,16 @@ def test_mean_whose_sum_overflows(rng, dtype, shape):
     assert_exact(fn.sum(x, 0), np.full(shape[1:], inf), dtype)
 
 
+@each_dtype
+def test_every_count_of_few_long_rows(rng, dtype):
+    for rows in range(2, 27):
+        x = integers(rng, (2, rows, 1030 + rows), dtype)
+        assert_exact(fn.sum(x, 1), ref.sum(x, 1), dtype)
+        x[1, :, -1] = 0.9 * limits(dtype)[2]
+        expected = ref.mean(cast(x, f64) / 32, 1) * 32
+        assert_close(fn.mean(x, 1), expected, dtype, size=abs(expected))
+
+
 def test_edges():
     assert_allclose(fn.mean(f32([2e38, 3e38])), 2.5e38, rtol=1e-6)
     assert_exact(fn.sum(f32([[1, 2]]), ()), [[1, 2]], f32)

@@ -74,9 +74,9 @@ class Pull(NamedTuple):
     group: Int  # query heads of a key head
     parts: Int
     range_keys: Int
-    first_head: Int = 0  # of the key heads that the units share
-    key_units: Int = 1 << 62  # those after them each make dq for one block, and these then leave it alone
-    splits_dq: Int = 0
+    key_units: Int  # which come first
+    splits_dq: Int = 0  # they leave it to further units, one for each block of queries
+    first_head: Int = 0  # of the key heads
 
     def block_shapes(self) -> list[tuple[Int, Int]]:
         """Of the fields of `_Blocks`."""

@@ -68,7 +68,7 @@ def _pull(plan: Plan, problem: Problem, job: Attention, dy: Operand, results: Se
     blocks = problem.group * ceil_div(problem.queries, backward_queries(job.wide))
     parts = _parts(problem, blocks)
     dq, dk, dv = gradients = [_Gradient(plan, problem, *pair) for pair in zip(results, (1, parts, parts), strict=True)]
-    pull = Pull(job, problem.stack(dy), dq.heads, dk.heads, dv.heads, problem.group, parts, keys)
+    pull = Pull(job, problem.stack(dy), dq.heads, dk.heads, dv.heads, problem.group, parts, keys, key_heads * parts)
     cycles = problem.cycles(3 * problem.depth + 2 * problem.width) + 2 * _Tuning.CYCLES_PER_UNIT * key_heads * blocks
     team = plan.team(cycles)
     for_queries, for_keys = dq.heads is not dq.unwanted, dk.heads is not dk.unwanted or dv.heads is not dv.unwanted

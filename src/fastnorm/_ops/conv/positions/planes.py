@@ -15,7 +15,7 @@ from fastnorm._simd.element import INDEX
 from fastnorm._simd.math import FORMATS
 from fastnorm._simd.memory import Pointer, Span, advance, keep_order
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.shuffle import every_other, iota, join
+from fastnorm._simd.shuffle import every_other, iota, join, split
 from fastnorm._simd.value import (
     I64,
     Int,
@@ -47,7 +47,7 @@ class Axis(NamedTuple):
     dilation: Int
     hop: Int
 
-    def index(self, output: Int, tap: Int) -> Value:
+    def read_by(self, output: Int, tap: Int) -> Value:
         return as_value(output * self.hop + self.first + tap * self.dilation)
 
     def holds(self, index: Value) -> Value:
@@ -117,10 +117,10 @@ def _list_rows(job: Planes, x: Pointer, plane: Value, top: Value, scratch: _Scra
     depth, height, table = job.depth, job.height, Var(scratch.rows.address)
     pitch, lanes = height.stride * x.element.size, min(lanes_of(I64), SUMS)
     for i in loop(depth.taps):
-        at_depth = depth.index(plane, i)
+        at_depth = depth.read_by(plane, i)
         seen = height._replace(size=select(depth.holds(at_depth), height.size, 0))
         for j in loop(height.taps):
-            indices = Var(height.index(top, j) + iota(lanes, I64) * height.hop)
+            indices = Var(height.read_by(top, j) + iota(lanes, I64) * height.hop)
             addresses = Var((x + at_depth * depth.stride).address + indices * pitch)
             for _ in loop(0, job.listed_rows, lanes):
                 listed = select(seen.holds(indices), addresses, scratch.zeros.address)
@@ -144,14 +144,12 @@ def _tile(job: Planes, row: Value, column: Value, hop: int, scratch: _Scratch) -
     width, wide, factors = job.width, job.x.element, Var(scratch.factors.address)
     sums = [[Var(constant(0, wide.kind, wide.lanes)) for _ in range(hop)] for _ in range(SUMS // hop)]
     for tap in loop(0, width.taps, hop):
-        at, rows = width.index(column, tap), Var((scratch.rows + row).address)
+        at, rows = width.read_by(column, tap), Var((scratch.rows + row).address)
         signs = scratch.signs + (at - width.first + select(tap + hop <= width.taps, 0, job.signed_columns))
         for _ in loop(maximum(job.lines, 1)):  # so LLVM knows that it runs
             keep_order()  # or the masks would be hoisted, and narrowed and widened on the way
-            masks = [
-                signs[Span(vector * wide.lanes, wide.lanes)].view(FORMATS[wide.kind].word).signed < 0
-                for vector in range(hop)
-            ]
+            words = signs[Span(0, hop * wide.lanes)].view(FORMATS[wide.kind].word)
+            masks = [each.signed < 0 for each in split(words, wide.lanes)]
             factor = advance(factors, wide, wide.lanes)[Span(0, wide.lanes)]
             addresses = advance(rows, INDEX, job.listed_rows)
             for index, totals in enumerate(sums):
@@ -173,12 +171,9 @@ def convolve_planes(job: Planes, start: Value, stop: Value, *buffers: Pointer) -
         rows = minimum(height.outputs - top, job.block_rows)
         x = job.x + (sample * job.sample_stride + channel * job.channel_stride)
         _list_rows(job, x, plane, top, scratch)
-        coming = Var(
-            (
-                x + (depth.index(plane, depth.taps - 1) * depth.stride + (top + rows) * height.hop * height.stride)
-            ).address
-        )
         _list_factors(job, job.weight + channel * job.lines * width.taps, scratch.factors)
+        last_plane = x + depth.read_by(plane, depth.taps - 1) * depth.stride
+        coming = Var((last_plane + (top + rows) * height.hop * height.stride).address)  # the next unit's input
         for hop in switch(width.hop, (1, 2)):
             for i in loop(0, rows, SUMS // hop):
                 for done in loop(0, columns, lanes):
