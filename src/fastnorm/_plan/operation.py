@@ -100,7 +100,7 @@ class _Signature:
         return _restored(results, [arrays[index] for index in outs], [given[index] for index in outs])
 
     def _program(self, options: tuple[Any, ...], arrays: tuple[Any, ...]) -> bytes:
-        program.load()
+        """A process's first call is not described: the executor loads after its planning, while its kernels compile."""
         team, description = current_team(), built_ins.describe(arrays)
         key = self._planner, options, team
         try:

@@ -1,13 +1,20 @@
 """The class that a module of an optimised model takes on, so that its forward pass runs as one program if it can."""
 
+import functools
 import itertools
 import sys
 from types import MethodType
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import jit, nn
 
+from fastnorm._ops.gemm.api import linear
+from fastnorm._runtime.jit import side_by_side
+from fastnorm.torch._bridge.host import DTYPES, on_torch_threads
+from fastnorm.torch._bridge.packed import PackedTensor
 from fastnorm.torch._bridge.routes import is_plain_call
+from fastnorm.torch._bridge.store import MatrixStore
 from fastnorm.torch._capture.dynamo import Traced, is_worth_tracing
 from fastnorm.torch._capture.provenance import OUTPUT_CAPTURING, is_library
 from fastnorm.torch._capture.recorded import Recorded
@@ -54,9 +61,24 @@ def _is_collected_from() -> bool:
     return bool(capturing and capturing._active_collector.get())
 
 
+def _multiply_zeros(store: MatrixStore) -> None:
+    on_torch_threads(linear, np.zeros(store.form.shape[1], DTYPES[store.form.dtype]), store.packed())
+
+
+def _compile_products(module: nn.Module) -> None:
+    """Side by side. The first call would meet them one at a time, and they are the slowest to compile."""
+    weights: Any = module.parameters()
+    stores = (weight.store for weight in weights if type(weight) is PackedTensor)
+    kinds = {(each.packed().dtype, each.form.dtype, each.format): each for each in stores if type(each) is MatrixStore}
+    slowest_first = sorted(kinds.values(), key=lambda store: store.packed().dtype.itemsize) if len(kinds) > 1 else []
+    side_by_side(functools.partial(_multiply_zeros, each) for each in slowest_first)
+
+
 def _as_one_program(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if is_plain_call() and not _is_collected_from():
         runner = Runner.of(module)
+        if not runner.called_at:
+            _compile_products(module)
         runner.called_at = next(_clock)
         if way := runner.way():
             return way(MethodType(forward, module), args, kwargs)
