@@ -39,3 +39,16 @@ def test_any_window_size_and_team(rng, rank, size, channels, activation):
             with fn.num_threads(threads):
                 assert_exact(session.run(None, {"x": x})[0], twin(x), f32)
         assert "expansion fused" in session.report()
+
+
+@pytest.mark.parametrize(("channels", "features", "batch"), [(96, 16, 9), (1024, 16, 40), (512, 7, 160)])
+@pytest.mark.parametrize("gates", ["n", 1])
+def test_a_gated_sample_does_not_depend_on_its_batch(rng, channels, features, batch, gates):
+    text = f"""g (float[n, 7, 7, {channels}] x, float[{gates}, {channels}, 1, 1] logits) => (y) {{
+        image = Transpose <perm = [0, 3, 1, 2]> (x) gate = Sigmoid(logits) scaled = Mul(image, gate) y = Conv(scaled, w)
+    }}"""
+    session = InferenceSession(model_of(text, w=rng.standard_normal((features, channels, 1, 1), f32)))
+    x = rng.random((batch, 7, 7, channels), f32)
+    logits = rng.random((batch if gates == "n" else 1, channels, 1, 1), f32)
+    (together,), (alone,) = (session.run(None, {"x": x[:n], "logits": logits[:n]}) for n in (batch, 1))
+    np.testing.assert_array_equal(together[:1], alone)

@@ -23,7 +23,7 @@ CONSTANTS = {
     "channels": (4, 1, 1),
     "four": (4,),
     "widening": (40, 4, 1, 1),
-    "narrowing": (2, 4, 1, 1),
+    "narrowing": (16, 40, 1, 1),
     "taps": (40, 1, 3, 3),
 }
 
@@ -92,7 +92,7 @@ GROUPS = "Reshape(InstanceNormalization(Reshape(image, [2, 4, -1]), four, four),
 
 WIDE = "Conv(image, widening)"
 DEPTHWISE = "Conv({}, taps, group=40, pads=[1, 0, 2, 1])".format
-MEANS = "ReduceMean(q, [2, 3])"
+MEANS = "ReduceMean(Conv(q, widening), [2, 3])"
 
 # For each rule, the graphs that it fits and the near misses.
 CASES = {
@@ -198,12 +198,12 @@ CASES = {
         ],
     ),
     "gate folded": (
-        [f"Conv(image * Sigmoid({MEANS}), narrowing) + mask", f"Conv(HardSigmoid({MEANS}) * image, narrowing) + 1"],
+        [f"Conv({WIDE} * Sigmoid({MEANS}), narrowing) + mask", f"Conv(HardSigmoid({MEANS}) * {WIDE}, narrowing) + 1"],
         [
-            f"Conv(image * {MEANS}, narrowing)",
-            "Conv(image * Sigmoid(q), narrowing)",
+            f"Conv({WIDE} * {MEANS}, narrowing)",
+            f"Conv({WIDE} * Sigmoid(Conv(q, widening)), narrowing)",
             f"Conv(mask * Sigmoid({MEANS}), narrowing)",
-            f"Conv(image * Sigmoid({MEANS}), narrowing, strides=[2, 2])",
+            f"Conv({WIDE} * Sigmoid({MEANS}), narrowing, strides=[2, 2])",
         ],
     ),
     "product merged": (["x @ w1, Relu(x @ w2)"], ["x @ w1, z @ w2", "x @ w1, x @ fed"]),

@@ -6,10 +6,12 @@ from fastnorm._graph import layers, moves
 from fastnorm._graph.ir import FLOAT32, Node
 from fastnorm._graph.rules.patterns import Rule, Rules, op, var
 from fastnorm._graph.sizes import is_one, is_static
+from fastnorm._runtime.tuning import Gemm
 
 _LEAST_CHANNELS = 32  # of an expansion: a slab's pixels are then whole vectors on every CPU
 _MOST_STEP = 16  # of a stride, a dilation or a padding
 _MOST_SCALED_WEIGHTS = 1 << 14  # which cost less to scale for each sample than any image does
+_LEAST_FEATURES = 16  # which fill a vector on every CPU
 
 
 def _is_plain(conv: Node) -> bool:
@@ -45,6 +47,8 @@ def _gated(conv: Node, x: Node, gate: Node) -> Node | None:
     _, weight, bias, residual = conv.inputs
     (features, channels), samples, pixels = weight.shape[:2], conv.shape[0], math.prod(conv.shape[2:])
     if weight.size > _MOST_SCALED_WEIGHTS or channels < 2 * features or x.shape != conv.inputs[0].shape:
+        return None
+    if features < _LEAST_FEATURES or channels >= 2 * Gemm.PART_DEPTH:  # the batch would choose the order of its sums
         return None
     if gate.ndim != x.ndim or not all(map(is_one, gate.shape[2:])) or not gate.dtype == x.dtype == FLOAT32:
         return None
