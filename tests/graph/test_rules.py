@@ -201,6 +201,7 @@ CASES = {
         [f"Conv({WIDE} * Sigmoid({MEANS}), narrowing) + mask", f"Conv(HardSigmoid({MEANS}) * {WIDE}, narrowing) + 1"],
         [
             f"Conv({WIDE} * {MEANS}, narrowing)",
+            f"Conv({HALF(WIDE, 0, 3)} * Sigmoid({MEANS}), narrowing)",
             f"Conv({WIDE} * Sigmoid(Conv(q, widening)), narrowing)",
             f"Conv(mask * Sigmoid({MEANS}), narrowing)",
             f"Conv({WIDE} * Sigmoid({MEANS}), narrowing, strides=[2, 2])",

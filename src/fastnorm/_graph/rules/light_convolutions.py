@@ -10,7 +10,7 @@ from fastnorm._runtime.tuning import Gemm
 
 _LEAST_CHANNELS = 32  # of an expansion: a slab's pixels are then whole vectors on every CPU
 _MOST_STEP = 16  # of a stride, a dilation or a padding
-_MOST_SCALED_WEIGHTS = 1 << 14  # which cost less to scale for each sample than any image does
+_MOST_SCALED_WEIGHTS = 1 << 14  # the image of a larger layer is as a rule small, and stays in cache
 _LEAST_FEATURES = 16  # which fill a vector on every CPU
 
 
@@ -52,10 +52,12 @@ def _gated(conv: Node, x: Node, gate: Node) -> Node | None:
         return None
     if gate.ndim != x.ndim or not all(map(is_one, gate.shape[2:])) or not gate.dtype == x.dtype == FLOAT32:
         return None
+    if pixels < features:  # the samples' weights would be larger than their images
+        return None
     weights = moves.swap_last(moves.view_as(weight, (features, channels))) * moves.view_as(gate, (*gate.shape[:2], 1))
     y = layers.matmul(moves.view_as(moves.move_axis(x, 1, -1), (samples, pixels, channels)), weights)
-    y = moves.view_as(y + bias if bias else y, (samples, *conv.shape[2:], features))
-    return moves.move_axis(y, -1, 1) + residual if residual else moves.move_axis(y, -1, 1)
+    y = moves.move_axis(moves.view_as(y + bias if bias else y, (samples, *conv.shape[2:], features)), -1, 1)
+    return y + residual if residual else y
 
 
 _gate = op("sigmoid") | op("min", op("relu"), 1)

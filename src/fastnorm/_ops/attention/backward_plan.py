@@ -27,7 +27,7 @@ def _parts(problem: Problem, blocks: int) -> int:
 
 
 def _heads_in_one_pass(key_heads: int, parts: int, team: int) -> int:
-    """It makes five products, and two passes make seven. Those pay for the heads of a round that few would work on."""
+    """A last round takes five products' time, however few work on it. Two passes share out seven, and lose one."""
     units = key_heads * parts
     whole = units // team * team // parts
     return choose(7 * (key_heads - whole) * parts < 4 * team, whole, key_heads)
@@ -39,8 +39,8 @@ class _Gradient:
     def __init__(self, plan: Plan, problem: Problem, result: Operand | None, parts: int) -> None:
         wide = problem.q.element.wide
         self._plan, self._result, self._sums = plan, None, Operand.null(wide)
-        self.heads = self.unwanted = Heads(absent(wide), walk((), ()), 0, 1)
-        if result is None or result.size == 0:
+        self.heads, self.is_wanted = Heads(absent(wide), walk((), ()), 0, 1), bool(result and result.size)
+        if not result or not self.is_wanted:
             return
         result = with_heads(result)
         *_, heads, rows, columns = result.shape
@@ -71,7 +71,7 @@ def _pull(plan: Plan, problem: Problem, job: Attention, dy: Operand, results: Se
     pull = Pull(job, problem.stack(dy), dq.heads, dk.heads, dv.heads, problem.group, parts, keys, key_heads * parts)
     cycles = problem.cycles(3 * problem.depth + 2 * problem.width) + 2 * _Tuning.CYCLES_PER_UNIT * key_heads * blocks
     team = plan.team(cycles)
-    for_queries, for_keys = dq.heads is not dq.unwanted, dk.heads is not dk.unwanted or dv.heads is not dv.unwanted
+    for_queries, for_keys = dq.is_wanted, dk.is_wanted or dv.is_wanted
     whole = _heads_in_one_pass(key_heads, parts, team) if for_queries and for_keys else 0
     plan.run(pull_back, pull, whole * parts, cycles // key_heads * whole)
     if rest := key_heads - whole:

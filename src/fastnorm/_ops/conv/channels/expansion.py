@@ -1,5 +1,6 @@
 """A 1 x 1 convolution that only a depthwise one reads. Its result is made a slab at a time, and stays in cache."""
 
+import operator
 from typing import NamedTuple
 
 from fastnorm._ops.common.epilogue import CLAMPS, Closing, Epilogue, finish
@@ -7,12 +8,12 @@ from fastnorm._ops.common.matrices import Block
 from fastnorm._ops.common.rows import Walk
 from fastnorm._ops.conv.boxes import Box, Extent
 from fastnorm._ops.conv.channels.pixels import Pixels, Strides, list_places, row_table
-from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
+from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches, stage_bias
 from fastnorm._ops.gemm.driver import STRIP
 from fastnorm._simd.control import blocks, when
-from fastnorm._simd.memory import Pointer, Span, spans
+from fastnorm._simd.memory import Pointer
 from fastnorm._simd.scratch import Buffer
-from fastnorm._simd.value import Int, as_value, clamp, select
+from fastnorm._simd.value import Int, as_value, clamp, pairwise, select
 
 
 class Expansion(NamedTuple):
@@ -33,7 +34,7 @@ class Expansion(NamedTuple):
 
 def _multiply(job: Expansion, pixels: Int, channels: Int, a: Patches, b: Matrix, c: Block, bias: Pointer) -> None:
     nothing, activation = Block(Pointer.null(bias.element), 0), as_value(job.activation)
-    is_clamp = (activation == CLAMPS[0]) | (activation == CLAMPS[1]) | (activation == CLAMPS[2])
+    is_clamp = pairwise([activation == code for code in CLAMPS], operator.or_)
     closing = Closing.of(select(is_clamp, activation, 0), nothing)
     for first, count in blocks(0, pixels, select(is_clamp, pixels + 1, STRIP)):
         sizes, strip = Product(count, channels, job.in_channels), c.at(first)
@@ -51,10 +52,8 @@ def expanded(
         low, high = (clamp(axis.start(position) + past, 0, axis.size) for past in (0, axis.extent(count)))
         first.append(low)
         size.append(high - low)
-    inside, lanes = Extent(*size), slab.element.lanes
-    own_bias = (job.bias + channel).only_if(job.bias.present)
-    for span in spans(channels, lanes):
-        bias[Span(span.at, lanes)] = own_bias.get(span, -0.0)
+    inside = Extent(*size)
+    stage_bias(job.bias, channel, channels, bias)
     list_places(inside, job.strides, rows)
     patches = Patches(job.x + job.strides.offset(first), rows, job.offsets)
     _multiply(job, inside.volume, channels, patches, job.filter.at(0, channel), Block(slab, job.pitch), bias)

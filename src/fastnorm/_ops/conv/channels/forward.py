@@ -16,7 +16,7 @@ from fastnorm._ops.conv.boxes import Box, Boxes, Extent, each_place
 from fastnorm._ops.conv.channels import sliding
 from fastnorm._ops.conv.channels.expansion import Expansion, expanded
 from fastnorm._ops.conv.channels.pixels import Pixels, Reading, Strides, list_rows, pixels_of, row_table
-from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches
+from fastnorm._ops.conv.channels.products import Matrix, Patches, Product, multiply_patches, stage_bias
 from fastnorm._ops.conv.channels.results import Outputs, Results, ending_at, turned_buffer, write_outputs
 from fastnorm._ops.conv.channels.squares import spill_buffer, transform_inputs, transform_outputs
 from fastnorm._ops.conv.channels.windows import Grid, fill_and_tally, measure_windows, pixel_grid, places_without_margin
@@ -329,10 +329,8 @@ def _is_direct(job: Convolution, chunk: _Chunk) -> Bool:
 
 
 def _convolve_chunk(job: Convolution, chunk: _Chunk, scratch: _Scratch) -> None:
-    (depth, height, width), lanes = job.axes, scratch.bias.element.lanes
-    bias = (job.bias + (chunk.group * job.out_channels + chunk.first)).only_if(job.bias.present)
-    for span in spans(chunk.channels, lanes):
-        scratch.bias[Span(span.at, lanes)] = bias.get(span, -0.0)
+    depth, height, width = job.axes
+    stage_bias(job.bias, chunk.group * job.out_channels + chunk.first, chunk.channels, scratch.bias)
     for d in loop(depth.leaders):
         for h in loop(height.leaders):
             outputs = _outputs(job, chunk, (depth.phase(d), height.phase(h)))

@@ -9,7 +9,7 @@ from fastnorm._ops.gemm.tile import Left, Right
 from fastnorm._runtime import tuning
 from fastnorm._simd.control import cases, even_blocks, loop, when
 from fastnorm._simd.function import outlined
-from fastnorm._simd.memory import Pointer, Span
+from fastnorm._simd.memory import Pointer, Span, spans
 from fastnorm._simd.value import Int, Var, constant, fma, maximum, minimum, select
 
 
@@ -57,6 +57,13 @@ def multiply_lanewise(sizes: Product, a: Patches, b: Matrix, c: Block, addend: B
                     total += addend.at(i + index, j).data[span]
             for index, total in enumerate(sums):
                 c.at(i + index, j).data[span] = total
+
+
+def stage_bias(bias: Pointer, first: Int, channels: Int, addend: Pointer) -> None:
+    """In whole vectors, as a tile reads it. The bias may be null."""
+    own, lanes = (bias + first).only_if(bias.present), addend.element.lanes
+    for span in spans(channels, lanes):
+        addend[Span(span.at, lanes)] = own.get(span, -0.0)
 
 
 def multiply_block(
