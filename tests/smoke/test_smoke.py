@@ -22,7 +22,7 @@ import fastnorm
 from fastnorm import reference
 from fastnorm._ops.common import example
 from fastnorm._plan import recipes
-from fastnorm._runtime import jit
+from fastnorm._runtime import jit, target
 
 FLOAT32, FLOAT64, FLOAT16, BFLOAT16 = map(np.dtype, (np.float32, np.float64, np.float16, ml_dtypes.bfloat16))
 # What rounding may change, as a share of a result's largest value.
@@ -45,6 +45,10 @@ def kernel_functions():
 
 
 KERNELS = sorted(kernel_functions())
+
+
+def is_for_this_target(kernel):
+    return target.current.masked_loads or not kernel.endswith(".convolve_planes")
 
 
 class Case(NamedTuple):
@@ -118,7 +122,7 @@ def needs():
     ]
     needs = {case: variants_needed(case) for case in small if has_twin(case.call)}
     needs |= {case: variants_needed(case) for case in map(PlannerCase, PLANNER_CASES)}
-    missing = set(KERNELS).difference(*map(kernels_of, needs.values()))
+    missing = set(filter(is_for_this_target, KERNELS)).difference(*map(kernels_of, needs.values()))
     for case in further:
         if missing and has_twin(case.call) and missing & kernels_of(variants := variants_needed(case)):
             needs[case] = variants
@@ -182,6 +186,8 @@ def test_every_planned_kernel_is_known(needs):
 @pytest.mark.every_kernel
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_kernel(chosen, kernel):
+    if not is_for_this_target(kernel):
+        pytest.skip("needs masked loads")
     assert kernel in chosen, "neither the table of calls nor planner_cases.py reaches this kernel"
     check(chosen[kernel])
 
