@@ -109,7 +109,7 @@ def test_planes_read_where_they_lie(rng, force, kind, dtype):
     """Every tail of a row, several blocks of rows, and a NaN that only its own windows may see."""
     served = force(PLANES)
     for width in (*range(1, 20), 33, 700):
-        rank, stride = 1 + width % 3, 1 + (kind == "conv") * int(rng.integers(2))
+        rank, stride = 2 + width % 2, 1 + (kind == "conv") * int(rng.integers(2))
         size, kernel = (3, 11, width)[-rank:], rng.integers(1, 6, rank).tolist()
         options = {"stride": stride, "dilation": int(rng.integers(1, 4 - stride)), "padding": "same", "groups": 3}
         x = integers(rng, (2, 3, *size[:-1], width + 2), dtype)

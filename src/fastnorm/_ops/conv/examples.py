@@ -90,7 +90,7 @@ def _layers() -> Iterator[Example]:
         yield from _layer(WarmUpOnly, "positions", (1, 2, *size), 2, 2, dilation=3)
         yield from _layer(WarmUpOnly, "phases without taps", (1, 1, *[6] * len(size)), 1, 1, stride=3)
         yield from _layer(WarmUpOnly, "depthwise", (1, 64, *size), 64, 3, groups=64, last=True)
-        yield from _layer(WarmUpOnly, "planes", (1, 2, *size), 2, 3, groups=2)
+        yield from _layer(WarmUpOnly, "planes", (1, 2, *(2, 16, 64)[-len(size) :]), 2, 2, groups=2)
         yield from _layer(WarmUpOnly, "channels", (1, 64, *size), 64, 3, last=True)
         yield from _layer(WarmUpOnly, "packed", (1, 64, *size), 64, 3, last=True, packed=True)
         rank = len(size)

@@ -5,6 +5,7 @@ A convolution is judged on a usual batch instead of the real one, since a sample
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from fastnorm._ops.common.copy_plan import dense, zero
 from fastnorm._ops.common.matrices import panel_width
@@ -38,18 +39,14 @@ def convolve(plan: Plan, problem: Problem, may_transform: bool, kept: KeptLayout
     most_outputs = 1 if not may_transform else F4.size if kept else F2.size
     methods = [ChannelMethod(problem, form) for form in ChannelMethod.forms(problem, most_outputs)]
     samples = 1 if kept else ConvChannels.USUAL_BATCH
-    costs = [
-        position_cycles(problem, samples, may_transform),
-        plane_cycles(problem, samples) if suits_planes(problem) else 1 << 62,
-        *(method.cycles(samples, bool(kept)) for method in methods),
-    ]
-    (choice,) = cheapest((cost, [index]) for index, cost in enumerate(costs))
-    if choice == 0:
-        convolve_by_positions(plan, problem, may_transform)
-    elif choice == 1:
-        convolve_by_planes(plan, problem)
-    else:
-        methods[choice - 2].run(plan, kept)
+    by_positions = partial(convolve_by_positions, plan, problem, may_transform)
+    ways = [(position_cycles(problem, samples, may_transform), by_positions)]
+    if suits_planes(problem):
+        ways.append((plane_cycles(problem, samples), partial(convolve_by_planes, plan, problem)))
+    ways += [(method.cycles(samples, bool(kept)), partial(method.run, plan, kept)) for method in methods]
+    (choice,) = cheapest((cost, [index]) for index, (cost, _) in enumerate(ways))
+    _, run = ways[choice]
+    run()
 
 
 def correlate(

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import jit, nn
 
-from fastnorm._ops.gemm.api import linear
+import fastnorm
 from fastnorm._runtime.jit import side_by_side
 from fastnorm.torch._bridge.host import DTYPES, on_torch_threads
 from fastnorm.torch._bridge.packed import PackedTensor
@@ -62,7 +62,7 @@ def _is_collected_from() -> bool:
 
 
 def _multiply_zeros(store: MatrixStore) -> None:
-    on_torch_threads(linear, np.zeros(store.form.shape[1], DTYPES[store.form.dtype]), store.packed())
+    on_torch_threads(fastnorm.linear, np.zeros(store.form.shape[1], DTYPES[store.form.dtype]), store.packed())
 
 
 def _compile_products(module: nn.Module) -> None:

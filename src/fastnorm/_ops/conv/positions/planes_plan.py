@@ -19,7 +19,7 @@ def suits_planes(problem: Problem) -> bool:
     x, out, axes = problem.x, problem.out, problem.reaches()
     if problem.channels != (1, 1) or out.element is not out.element.wide or x.element is not out.element:
         return False
-    if not target.current.masked_loads or x.step(-1) != 1 or has_channels_last(out):
+    if not target.current.masked_loads or x.step(-1) != 1 or has_channels_last(out) or out.shape[3] == 1:
         return False
     if any(axis.phases > 1 for axis in axes) or tap_count(axes) > Conv.DEPTH:
         return False
