@@ -72,6 +72,9 @@ def assembly(monkeypatch):
         recipes.forget()
         monkeypatch.setattr(target, "current", vectors)
         monkeypatch.setattr(target, "FEATURES", "")  # this CPU's mean nothing to another
+        monkeypatch.setattr(target, "REGISTER_BYTES", vectors.vector_bytes)
+        monkeypatch.setattr(target, "IS_X86", triple == X86)
+        monkeypatch.setattr(target, "IS_ARM", triple == ARM)
         monkeypatch.setattr(tile, "dot_pairs", dot_pairs)  # which --vectors does by hand
         monkeypatch.setattr(plan, "kernel_address", intercept)
         with pytest.raises(Planned) as planned:
