@@ -65,7 +65,7 @@ def _demo(argv: Sequence[str]) -> int:
         parser.error(f"unknown operation {', '.join(unknown)}; choose from {', '.join(DEMOS)}")
 
     fastnorm.show_config()
-    print("\nCompiling what the cache lacks: up to half a minute for all operations.", flush=True)
+    print("\nCompiling what the cache lacks: about a minute for all operations on two cores.", flush=True)
     start = time.perf_counter()
     side_by_side(call for name in names for call in DEMOS[name].warm_ups([FLOAT32]))
     print(f"Ready after {time.perf_counter() - start:.1f} s\n")
