@@ -1,6 +1,5 @@
 """Fixtures and settings that make every run of the tests the same run."""
 
-import gc
 import os
 import re
 
@@ -9,6 +8,7 @@ import pytest
 import targets
 from calls import FAMILY_OF
 from hypothesis import HealthCheck, settings
+from processes import collect_rarely
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports ONNX Runtime
 
@@ -27,6 +27,7 @@ def rng():
 def pytest_configure():
     # Workers inherit this. BLAS's threads spin after each product of a twin, on the core that another worker needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts would compile the package
 
 
 def family_of(item):
@@ -51,9 +52,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    # Tracing a kernel makes many objects, and each collection would walk every test and all that Numba keeps.
-    gc.freeze()
-    gc.set_threshold(100_000, 10, 100)
+    collect_rarely()
 
 
 def list_if_skipped(node, report):

@@ -1,5 +1,6 @@
 """Run code in a new interpreter, so that a crash or a hang is one failed test, and a first call is really the first."""
 
+import gc
 import inspect
 import os
 import signal
@@ -12,6 +13,12 @@ import pytest
 TIMEOUT = 600  # against hangs only: a process may have to compile many kernels on a busy machine
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
+
+
+def collect_rarely():
+    """Planning and tracing make many objects, and each collection would walk every test and all that Numba keeps."""
+    gc.freeze()
+    gc.set_threshold(100_000, 10, 100)
 
 
 def run_python(*arguments, env=None, status=0):

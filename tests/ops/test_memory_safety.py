@@ -5,6 +5,7 @@ Each array lies against a page that may not be touched. The calls run in a worke
 
 import ctypes
 import faulthandler
+import functools
 import itertools
 import mmap
 import multiprocessing
@@ -18,7 +19,7 @@ import pytest
 import targets
 from calls import CALLS, assert_same_values, find, record_no_recipes
 from numpy.lib.array_utils import byte_bounds
-from processes import TIMEOUT
+from processes import TIMEOUT, collect_rarely
 
 pytestmark = [pytest.mark.every_kernel, pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")]
 
@@ -28,9 +29,14 @@ CANARY = 0xFF  # a run of these is NaN in every float type
 VIEWS = [layouts.fortran, layouts.reversed_axes, layouts.padded_rows, layouts.split_heads, layouts.stride_zero]
 
 
+@functools.cache
+def libc():
+    return ctypes.CDLL(None)
+
+
 def protect(memory, access):
     address, size = ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(memory.size)
-    assert ctypes.CDLL(None).mprotect(address, size, access) == 0
+    assert libc().mprotect(address, size, access) == 0
 
 
 class Guarded:
@@ -98,9 +104,10 @@ def run_logged(log, function, *arguments):
             sys.stderr = sys.__stderr__
 
 
-def use_vectors(name):
-    if name:
-        targets.stand_in(pytest.MonkeyPatch(), name)
+def prepare_worker(vectors):
+    collect_rarely()
+    if vectors:
+        targets.stand_in(pytest.MonkeyPatch(), vectors)
 
 
 @pytest.fixture(scope="session")
@@ -112,7 +119,7 @@ def in_worker(tmp_path_factory, pytestconfig):
     def run(function, *arguments):
         if not pools:
             vectors = pytestconfig.getoption("vectors")
-            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_vectors, (vectors,)))
+            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare_worker, (vectors,)))
         try:
             return pools[0].submit(run_logged, log, function, *arguments).result(TIMEOUT)
         except (BrokenProcessPool, TimeoutError):

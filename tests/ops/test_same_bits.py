@@ -1,7 +1,7 @@
 """A call's bits depend on neither the thread count, nor the alignment, nor the rest of the batch."""
 
 import pytest
-from calls import CALLS, LARGE_CALLS, same_bits
+from calls import CALLS, LARGE_CALLS, record_no_recipes, same_bits
 from layouts import at_offset
 
 import fastnorm
@@ -18,6 +18,12 @@ def cases(calls):
         ],
         ids=str,
     )
+
+
+@pytest.fixture(autouse=True)
+def recipes_for_the_first_type(monkeypatch, call, dtype):
+    if dtype != call.dtypes[0]:
+        record_no_recipes(monkeypatch)
 
 
 @cases(LARGE_CALLS)

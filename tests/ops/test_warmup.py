@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from calls import CALLS, FLOAT32, OPERATIONS, record_no_recipes
 from layouts import INPUT_LAYOUTS, OUTPUT_LAYOUTS
-from processes import run_alone
+from processes import collect_rarely, run_alone
 
 import fastnorm
 from fastnorm._plan import plan, recipes
@@ -86,7 +86,9 @@ def test_a_late_kernel_is_detected():
 
 
 def with_the_defaults():
+    collect_rarely()
     fastnorm.warmup()
+    record_no_recipes(pytest.MonkeyPatch())
     print(late_operations(OPERATIONS))
 
 
